@@ -1,0 +1,1 @@
+//! Tools that examine iWARP implementations on the wire.

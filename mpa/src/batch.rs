@@ -1,0 +1,72 @@
+use std::io::IoSlice;
+
+use arrayvec::ArrayVec;
+
+/// The bytes of one gathered write: framing copied into a buffer, and large payloads borrowed.
+#[derive(Debug)]
+pub struct Batch<'a> {
+    pub(crate) copied: &'a mut Vec<u8>,
+    /// Each payload with the offset in `copied` at which it belongs.
+    borrowed: ArrayVec<(usize, &'a [u8]), MAX_BORROWED>,
+    borrowed_len: usize,
+}
+
+impl<'a> Batch<'a> {
+    /// A batch that starts with what `buffer` holds, and appends to it.
+    #[inline]
+    pub fn new(buffer: &'a mut Vec<u8>) -> Self {
+        Self {
+            copied: buffer,
+            borrowed: ArrayVec::new(),
+            borrowed_len: 0,
+        }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.copied.len() + self.borrowed_len
+    }
+
+    /// Whether there is nothing to write.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether further payloads would be copied, however large.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.borrowed.is_full()
+    }
+
+    /// Calls `f` with the bytes in stream order.
+    #[inline]
+    pub fn with_slices<T>(&self, f: impl FnOnce(&[IoSlice<'_>]) -> T) -> T {
+        if self.borrowed.is_empty() {
+            return f(&[IoSlice::new(self.copied)]);
+        }
+        let mut slices = ArrayVec::<_, { 2 * MAX_BORROWED + 1 }>::new();
+        let mut start = 0;
+        for &(end, payload) in &self.borrowed {
+            slices.push(IoSlice::new(&self.copied[start..end]));
+            slices.push(IoSlice::new(payload));
+            start = end;
+        }
+        slices.push(IoSlice::new(&self.copied[start..]));
+        f(&slices)
+    }
+
+    /// Adds `bytes`, by reference where that is the cheaper way.
+    #[inline]
+    pub(crate) fn push(&mut self, bytes: &'a [u8]) {
+        if bytes.len() < BORROW_FROM || self.is_full() {
+            return self.copied.extend_from_slice(bytes);
+        }
+        self.borrowed.push((self.copied.len(), bytes));
+        self.borrowed_len += bytes.len();
+    }
+}
+
+/// Below this, a copy costs less than two more `iovec`s and a CRC taken in pieces.
+pub(crate) const BORROW_FROM: usize = 2048;
+const MAX_BORROWED: usize = 128;

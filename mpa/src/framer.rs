@@ -1,0 +1,137 @@
+use crate::{
+    Batch, Framing, MARKER_INTERVAL,
+    batch::BORROW_FROM,
+    crc,
+    framing::{MARKER_LEN, pad_len, until_marker},
+};
+
+/// Turns the ULPDUs of one direction into FPDUs (RFC 5044 section 4).
+#[derive(Clone, Debug)]
+pub struct Framer {
+    framing: Framing,
+    /// The stream offset, modulo the marker interval. Kept only while markers are on.
+    position: usize,
+}
+
+impl Framer {
+    /// A framer at the first byte after the startup frame.
+    pub fn new(framing: Framing) -> Self {
+        Self {
+            framing,
+            position: 0,
+        }
+    }
+
+    /// How this direction is framed.
+    pub fn framing(&self) -> Framing {
+        self.framing
+    }
+
+    /// Adds the FPDU whose ULPDU is `header` and then `payload`, borrowing large pieces.
+    ///
+    /// # Panics
+    ///
+    /// If the ULPDU is longer than 65,535 bytes.
+    #[inline]
+    pub fn frame<'a, P>(&mut self, batch: &mut Batch<'a>, header: &[u8], payload: P)
+    where
+        P: IntoIterator<Item = &'a [u8]> + Clone,
+    {
+        let len = ulpdu_len(header, payload.clone());
+        if self.framing.markers || usize::from(len) < BORROW_FROM {
+            return self.copy(batch.copied, len, header, payload);
+        }
+        let start = batch.copied.len();
+        batch.copied.extend_from_slice(&len.to_be_bytes());
+        batch.copied.extend_from_slice(header);
+        let pad = &[0; 3][..pad_len(len.into())];
+        let mut crc = 0;
+        if self.framing.crc {
+            let mut digest = crc::Digest::new();
+            digest.update(&batch.copied[start..]);
+            payload
+                .clone()
+                .into_iter()
+                .for_each(|piece| digest.update(piece));
+            digest.update(pad);
+            crc = digest.finish();
+        }
+        payload.into_iter().for_each(|piece| batch.push(piece));
+        batch.copied.extend_from_slice(pad);
+        batch.copied.extend_from_slice(&crc.to_le_bytes());
+    }
+
+    /// Like [`frame`](Self::frame), but copies the payload: for a source that may change.
+    #[inline]
+    pub fn frame_copied<'p, P>(&mut self, batch: &mut Batch<'_>, header: &[u8], payload: P)
+    where
+        P: IntoIterator<Item = &'p [u8]> + Clone,
+    {
+        let len = ulpdu_len(header, payload.clone());
+        self.copy(batch.copied, len, header, payload);
+    }
+
+    #[inline]
+    fn copy<'p>(
+        &mut self,
+        out: &mut Vec<u8>,
+        len: u16,
+        header: &[u8],
+        payload: impl IntoIterator<Item = &'p [u8]>,
+    ) {
+        let start = out.len();
+        // Pointers measure back to the length field, so one that opens the FPDU reads zero.
+        self.mark(out, start);
+        let origin = out.len();
+        self.put(out, origin, &len.to_be_bytes());
+        self.put(out, origin, header);
+        payload
+            .into_iter()
+            .for_each(|piece| self.put(out, origin, piece));
+        if let pad @ 1.. = pad_len(len.into()) {
+            self.put(out, origin, &[0; 3][..pad]);
+        }
+        // Section 4.4: a marker between pad and CRC is covered by that CRC.
+        self.mark(out, origin);
+        let crc = if self.framing.crc {
+            crc::checksum(&out[start..])
+        } else {
+            0
+        };
+        self.put(out, origin, &crc.to_le_bytes());
+    }
+
+    #[inline(always)]
+    fn put(&mut self, out: &mut Vec<u8>, origin: usize, bytes: &[u8]) {
+        match self.framing.markers {
+            true => self.put_marked(out, origin, bytes),
+            false => out.extend_from_slice(bytes),
+        }
+    }
+
+    fn put_marked(&mut self, out: &mut Vec<u8>, origin: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            self.mark(out, origin);
+            let (run, rest) = bytes.split_at(bytes.len().min(until_marker(self.position)));
+            out.extend_from_slice(run);
+            self.position = (self.position + run.len()) % MARKER_INTERVAL;
+            bytes = rest;
+        }
+    }
+
+    /// Emits a marker if one is due.
+    #[inline]
+    fn mark(&mut self, out: &mut Vec<u8>, origin: usize) {
+        if self.framing.markers && self.position == 0 {
+            let pointer = (out.len() - origin) as u16;
+            out.extend_from_slice(&u32::from(pointer).to_be_bytes());
+            self.position = MARKER_LEN;
+        }
+    }
+}
+
+#[inline]
+fn ulpdu_len<'p>(header: &[u8], payload: impl IntoIterator<Item = &'p [u8]>) -> u16 {
+    let len = header.len() + payload.into_iter().map(<[u8]>::len).sum::<usize>();
+    len.try_into().expect("a ULPDU of at most 65,535 bytes")
+}
