@@ -1,0 +1,297 @@
+//! One end of a connection. Each submodule adds the methods for one job.
+
+mod close;
+mod input;
+mod outbound;
+mod receive_queue;
+mod regions;
+mod responder;
+mod send_queue;
+mod startup;
+mod timers;
+mod transmit;
+
+use std::{fmt, net::SocketAddr};
+
+use iwarp_ddp::{Access, Region, Sink, Source};
+use iwarp_mpa::{Frame, Negotiated};
+
+use self::{
+    input::Inbound,
+    outbound::Outbound,
+    receive_queue::ReceiveQueue,
+    regions::Regions,
+    responder::Responder,
+    send_queue::SendQueue,
+    startup::{Phase, Role},
+    timers::Timers,
+};
+use crate::{
+    Completion, Config, Error, Operation, Outcome, ReceiveSource, Refusal, Refused, Work,
+    scratch::Spool, wire::Address,
+};
+
+/// One end of an iWARP connection: MPA, DDP and RDMAP over a byte stream that the caller carries.
+///
+/// `B` is the ULP's type for posted buffers, and `R` its type for exposed regions.
+///
+/// After any call that changes it, a driver does the following until none applies:
+///
+/// 1. [`handle_input`](Self::handle_input) while [`wants_input`](Self::wants_input) and TCP has
+///    bytes; with no bytes after a receive is posted or startup is let go on.
+/// 2. [`poll_transmit`](Self::poll_transmit) while [`wants_transmit`](Self::wants_transmit) and
+///    TCP has room.
+/// 3. Send a FIN if [`poll_shutdown`](Self::poll_shutdown) says so.
+/// 4. Take each [`poll_completion`](Self::poll_completion).
+/// 5. Note [`poll_timeout`](Self::poll_timeout), and call
+///    [`handle_timeout`](Self::handle_timeout) when that time comes.
+///
+/// Once [`is_finished`](Self::is_finished), it closes the socket.
+pub struct Connection<B, R> {
+    config: Config,
+    peer: SocketAddr,
+    role: Role,
+    phase: Phase,
+    peer_frame: Option<Frame>,
+    negotiated: Option<Negotiated>,
+    /// The first cause of failure.
+    error: Option<Box<Error>>,
+    /// The ULP wants this direction closed once its work is done.
+    closing: bool,
+
+    inbox: Spool,
+    inbound: Inbound,
+    outbound: Outbound,
+    /// Whole FPDUs, or the end of one, that TCP has not yet taken.
+    backlog: Spool,
+
+    sends: SendQueue<B>,
+    receives: ReceiveQueue<B>,
+    responder: Responder,
+    regions: Regions<R>,
+    timers: Timers,
+    counters: Counters,
+}
+
+/// Where a connection stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// This end's startup frame has not been sent. Work can be posted.
+    Idle,
+    /// The Request is out, and the Reply is due.
+    AwaitingReply,
+    /// The Reply is in, and whatever follows it is held until the ULP confirms.
+    Replied,
+    /// This responder has accepted, and holds its FPDUs while waiting for the first FPDU.
+    AwaitingFirstFpdu,
+    /// Full operation.
+    Established,
+    /// The peer has closed its half. This end can still send.
+    PeerClosed,
+    /// This end is closing, and the peer has yet to.
+    Closing,
+    /// Both halves were closed cleanly.
+    Closed,
+    /// An error ended the connection.
+    Failed,
+}
+
+/// What has crossed one connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Bytes handed to TCP, framing included.
+    pub bytes_sent: u64,
+    /// Bytes taken from TCP, framing included.
+    pub bytes_received: u64,
+    /// FPDUs framed.
+    pub fpdus_sent: u64,
+    /// FPDUs validated.
+    pub fpdus_received: u64,
+    /// Posted operations that were sent whole.
+    pub operations_sent: u64,
+    /// Sends and Immediate Data delivered.
+    pub messages_received: u64,
+    /// The peer's Writes that placed something.
+    pub writes_received: u64,
+    /// The peer's Reads and atomics that were answered, a Read RTR among them.
+    pub requests_served: u64,
+    /// Attempts to hand bytes to TCP: one system call each.
+    pub transmits: u64,
+    /// Sends that found no receive posted.
+    pub receiver_not_ready: u64,
+    /// Zero-length Writes sent to a silent responder.
+    pub nudges: u64,
+    /// Whether the responder's first bytes came before this initiator had sent an FPDU.
+    pub early_fpdu: bool,
+}
+
+impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
+    fn new(config: Config, peer: SocketAddr, key: [u8; 16], role: Role) -> Self {
+        let mut regions = Regions::new(key);
+        let sink = regions.table.unused_stag();
+        Self {
+            peer,
+            role,
+            phase: Phase::Idle,
+            peer_frame: None,
+            negotiated: None,
+            error: None,
+            closing: false,
+            inbox: Spool::default(),
+            inbound: Inbound::new(config.first_msn),
+            outbound: Outbound::new(config.first_msn, sink),
+            backlog: Spool::default(),
+            sends: SendQueue::new(),
+            receives: ReceiveQueue::new(config.first_msn),
+            responder: Responder::default(),
+            regions,
+            timers: Timers::default(),
+            counters: Counters::default(),
+            config,
+        }
+    }
+
+    /// Adds `work` to the send queue. It may be posted before startup, and waits for it.
+    #[inline]
+    pub fn post(&mut self, work: Work<B>) -> Result<(), Refused<B>> {
+        if let Err(reason) = self.admit(&work) {
+            return Err(Refused {
+                reason,
+                buffer: work.buffer,
+            });
+        }
+        self.sends.push(work);
+        Ok(())
+    }
+
+    /// Adds a receive.
+    ///
+    /// After the peer's clean close it completes at once as [`Outcome::Closed`], so a ULP that
+    /// reposts as it goes sees the close in one place.
+    #[inline]
+    pub fn post_receive(&mut self, id: u64, buffer: B) -> Result<(), Refused<B>> {
+        if self.error.is_some() {
+            return Err(Refused {
+                reason: Refusal::Closed,
+                buffer,
+            });
+        }
+        self.receives.push(id, buffer);
+        Ok(())
+    }
+
+    /// Draws on `source` whenever a message finds no receive of this connection's own.
+    pub fn set_receive_source(&mut self, source: Box<dyn ReceiveSource<B>>) {
+        self.receives.source = Some(source);
+    }
+
+    /// The next finished operation. Each of the two queues completes in posting order.
+    #[inline]
+    pub fn poll_completion(&mut self) -> Option<Completion<B>> {
+        let failed = self.error.is_some();
+        let end = match (failed, self.inbound.ended) {
+            (true, _) => Some(Outcome::Flushed),
+            (false, true) => Some(Outcome::Closed),
+            (false, false) => None,
+        };
+        // A message that was delivered comes before anything that the failure flushed.
+        self.sends
+            .pop(false)
+            .or_else(|| self.regions.pop(None))
+            .or_else(|| self.receives.pop(end))
+            .or_else(|| end.and_then(|_| self.sends.pop(failed).or_else(|| self.regions.pop(end))))
+    }
+
+    /// The entries of the send queue and the receive queue that have not been polled.
+    #[inline]
+    pub fn queued(&self) -> (usize, usize) {
+        (self.sends.len(), self.receives.len())
+    }
+
+    /// Where the connection stands.
+    #[inline]
+    pub fn state(&self) -> State {
+        match self.phase {
+            _ if self.error.is_some() => State::Failed,
+            Phase::Idle => State::Idle,
+            Phase::AwaitingReply { .. } => State::AwaitingReply,
+            Phase::Replied => State::Replied,
+            Phase::Finished => State::Closed,
+            Phase::Open if self.inbound.ended => State::PeerClosed,
+            Phase::Open if self.outbound.held => State::AwaitingFirstFpdu,
+            Phase::Open if self.closing => State::Closing,
+            Phase::Open => State::Established,
+        }
+    }
+
+    /// Why the connection failed, if it did.
+    #[inline]
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_deref()
+    }
+
+    /// What has crossed the connection so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    #[inline]
+    fn admit(&self, work: &Work<B>) -> Result<(), Refusal> {
+        if self.closing || self.error.is_some() {
+            return Err(Refusal::Closed);
+        }
+        let len = u32::try_from(work.buffer.size()).map_err(|_| Refusal::TooLong)?;
+        let fits = |at: Address, len: u32| at.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
+        match work.operation {
+            Operation::Write(at) => _ = fits(at, len)?,
+            Operation::Read(_) if len as usize > work.buffer.room() => {
+                return Err(Refusal::TooLong);
+            }
+            Operation::Read(at) => _ = fits(at, len)?,
+            Operation::ReadInto { source, sink, len } => {
+                fits(source, len)?;
+                let table = &self.regions.table;
+                let resolved = table.resolve(sink.stag, sink.offset, len as usize, Access::WRITE);
+                resolved.map_err(Refusal::Sink)?;
+            }
+            _ => {}
+        }
+        match work.operation.is_request() {
+            true if self.inbound.ended => Err(Refusal::Closed),
+            true if self.phase == Phase::Open && self.ord() == 0 => Err(Refusal::NoReads),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn ord(&self) -> usize {
+        self.negotiated.map_or(0, |agreed| agreed.ord.into())
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Idle => "not started",
+            Self::AwaitingReply => "waiting for the MPA Reply",
+            Self::Replied => "waiting for the application to confirm",
+            Self::AwaitingFirstFpdu => "waiting for the first FPDU",
+            Self::Established => "established",
+            Self::PeerClosed => "closed by the peer",
+            Self::Closing => "closing",
+            Self::Closed => "closed",
+            Self::Failed => "failed",
+        })
+    }
+}
+
+impl<B: Source + Sink + Default, R: Region> fmt::Debug for Connection<B, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("role", &self.role)
+            .field("peer", &self.peer)
+            .field("state", &self.state())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,307 @@
+//! Choosing the next message, and cutting it into FPDUs.
+
+use std::collections::VecDeque;
+
+use iwarp_ddp::{Region, Segmenter, Source, Stag, Table, Target};
+use iwarp_mpa::{Batch, Frame, Framer, Framing, Rtr};
+
+use super::{
+    Counters,
+    responder::{Denied, Responder, Response, read_source},
+    send_queue::{Expects, Progress},
+};
+use crate::{
+    Operation, Work,
+    wire::{Address, AtomicRequest, Opcode, Queue, ReadRequest, Terminate},
+};
+
+pub(super) struct Outbound {
+    pub(super) framer: Framer,
+    pub(super) emss: usize,
+    pub(super) startup: Option<Box<Frame>>,
+    /// An RTR or a nudge.
+    pub(super) opener: Option<Rtr>,
+    pub(super) terminate: Option<Box<Terminate>>,
+    /// No FPDU may leave until one has been validated (RFC 5044 section 7.1.2 rule 4).
+    pub(super) held: bool,
+    /// The FIN is out.
+    pub(super) shut: bool,
+    /// The sink of this stream's Reads. It is open to the Read Response that is due, and no Write.
+    sink: Address,
+    msns: [u32; 4],
+    /// A message that an earlier batch began. Messages never interleave (RFC 5041 section 5.3).
+    current: Option<(Turn, Segmenter)>,
+    last_turn: Turn,
+}
+
+/// The two sources of messages, which take turns so that neither starves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Work,
+    Response,
+}
+
+/// Everything that filling one batch uses.
+pub(super) struct Filler<'a, 'b> {
+    pub(super) batch: &'b mut Batch<'a>,
+    pub(super) out: &'b mut Outbound,
+    pub(super) counters: &'b mut Counters,
+    pub(super) mulpdu: usize,
+}
+
+/// What a batch may grow to. It is the most that must be copied aside when TCP takes only a part,
+/// and small enough that the payload is still in cache from its CRC when the kernel copies it.
+const BATCH_LIMIT: usize = 256 * 1024;
+
+/// Cards refuse STag 0 even in an empty message, and know an RTR's response by STag 1.
+const NOWHERE: Address = Address {
+    stag: Stag(1),
+    offset: 0,
+};
+
+impl Outbound {
+    pub(super) fn new(first_msn: u32, sink: Stag) -> Self {
+        Self {
+            framer: Framer::new(Framing::default()),
+            emss: 1448,
+            startup: None,
+            opener: None,
+            terminate: None,
+            held: false,
+            shut: false,
+            sink: Address {
+                stag: sink,
+                offset: 0,
+            },
+            msns: [first_msn; 4],
+            current: None,
+            last_turn: Turn::Work,
+        }
+    }
+
+    #[inline]
+    fn untagged(&mut self, queue: Queue, ulp_data: u32) -> Target {
+        let msn = self.msns[queue as usize];
+        self.msns[queue as usize] = msn.wrapping_add(1);
+        Target::Untagged {
+            ulp_data,
+            queue: queue as u32,
+            msn,
+            offset: 0,
+        }
+    }
+}
+
+impl<'a> Filler<'a, '_> {
+    /// Frames work and responses until the batch is full or nothing more may go.
+    #[inline]
+    pub(super) fn fill<B: Source, R: Region>(
+        &mut self,
+        (entries, progress): (&'a VecDeque<Work<B>>, &mut Progress),
+        (responder, table): (&mut Responder, &'a Table<R>),
+        ord: usize,
+    ) -> Result<(), Box<Denied>> {
+        while self.has_room() {
+            let current = self.out.current.take();
+            if current.is_none()
+                && let Some(rtr) = self.out.opener.take()
+            {
+                self.opener(rtr, progress);
+            }
+            let work = entries
+                .get(progress.framed)
+                .filter(|work| !progress.blocks(work, ord));
+            let response = responder.queue.front();
+            let response = response.filter(|it| !matches!(it, Response::Deferred { .. }));
+            let turn = match (current, work, response) {
+                (Some((turn, _)), ..) => turn,
+                (None, Some(_), Some(_)) if self.out.last_turn == Turn::Work => Turn::Response,
+                (None, Some(_), _) => Turn::Work,
+                (None, None, _) => Turn::Response,
+            };
+            self.out.last_turn = turn;
+            let resume = current.map(|(_, segmenter)| segmenter);
+            let unfinished = match (turn, work, response) {
+                (Turn::Work, Some(work), _) => self.work(work, resume, progress),
+                (Turn::Response, _, Some(response)) => self.response(response, resume, table)?,
+                _ => break,
+            };
+            match (unfinished, turn) {
+                (Some(segmenter), _) => self.out.current = Some((turn, segmenter)),
+                (None, Turn::Work) => {
+                    progress.framed += 1;
+                    self.counters.operations_sent += 1;
+                }
+                // The IRD slot is free before the peer can have the last byte.
+                (None, Turn::Response) => {
+                    responder.queue.pop_front();
+                    self.counters.requests_served += 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Frames a message that fits any MULPDU.
+    pub(super) fn short(&mut self, opcode: Opcode, payload: &[u8]) {
+        let target = opcode
+            .queue()
+            .map_or(NOWHERE.into(), |queue| self.out.untagged(queue, 0));
+        let segment =
+            Segmenter::new(opcode.control(), target, payload.len() as u32).next(self.mulpdu);
+        self.out
+            .framer
+            .frame_copied(self.batch, &segment.header.emit(), [payload]);
+        self.counters.fpdus_sent += 1;
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.batch.len() < BATCH_LIMIT && !self.batch.is_full()
+    }
+
+    fn opener(&mut self, rtr: Rtr, progress: &mut Progress) {
+        match rtr {
+            Rtr::Send => self.short(Opcode::Send, &[]),
+            Rtr::Write => self.short(Opcode::Write, &[]),
+            Rtr::Read => {
+                let request = ReadRequest {
+                    sink: NOWHERE,
+                    len: 0,
+                    source: NOWHERE,
+                };
+                self.short(Opcode::ReadRequest, &request.emit());
+                progress.expect(Expects::read(NOWHERE, 0, false), true);
+            }
+        }
+    }
+
+    /// Frames `work`, and gives the place to resume at if the batch fills first.
+    #[inline]
+    fn work<B: Source>(
+        &mut self,
+        work: &'a Work<B>,
+        resume: Option<Segmenter>,
+        progress: &mut Progress,
+    ) -> Option<Segmenter> {
+        let len = work.buffer.size() as u32;
+        let mut segmenter = match (resume, work.operation) {
+            (Some(segmenter), _) => segmenter,
+            (None, Operation::Write(at)) => Segmenter::new(Opcode::Write.control(), at.into(), len),
+            (
+                None,
+                Operation::Send {
+                    solicited,
+                    invalidate,
+                },
+            ) => {
+                let opcode = match (solicited, invalidate) {
+                    (false, None) => Opcode::Send,
+                    (false, Some(_)) => Opcode::SendInvalidate,
+                    (true, None) => Opcode::SendSolicited,
+                    (true, Some(_)) => Opcode::SendSolicitedInvalidate,
+                };
+                let target = self
+                    .out
+                    .untagged(Queue::Send, invalidate.map_or(0, |stag| stag.0));
+                Segmenter::new(opcode.control(), target, len)
+            }
+            (None, Operation::Read(source)) => {
+                // Each Read gets offsets of its own, so a repeated response matches no later one.
+                let sink = self.out.sink;
+                self.out.sink.offset = (sink.offset + u64::from(len)) % (1 << 62);
+                return self.read(ReadRequest { sink, len, source }, false, progress);
+            }
+            (None, Operation::ReadInto { source, sink, len }) => {
+                return self.read(ReadRequest { sink, len, source }, true, progress);
+            }
+            (None, Operation::Atomic(target, atomic)) => {
+                let id = self.out.msns[Queue::Request as usize];
+                self.short(
+                    Opcode::AtomicRequest,
+                    &AtomicRequest { id, target, atomic }.emit(),
+                );
+                progress.expect(Expects::Atomic { id }, false);
+                return None;
+            }
+            (None, Operation::Immediate { data, solicited }) => {
+                let opcode = if solicited {
+                    Opcode::ImmediateSolicited
+                } else {
+                    Opcode::Immediate
+                };
+                self.short(opcode, &data.to_be_bytes());
+                return None;
+            }
+        };
+        while self.has_room() {
+            let segment = segmenter.next(self.mulpdu);
+            let payload = work.buffer.pieces(segment.payload);
+            self.out
+                .framer
+                .frame(self.batch, &segment.header.emit(), payload);
+            self.counters.fpdus_sent += 1;
+            if segment.header.last {
+                return None;
+            }
+        }
+        Some(segmenter)
+    }
+
+    fn read(
+        &mut self,
+        request: ReadRequest,
+        into_region: bool,
+        progress: &mut Progress,
+    ) -> Option<Segmenter> {
+        self.short(Opcode::ReadRequest, &request.emit());
+        progress.expect(Expects::read(request.sink, request.len, into_region), false);
+        None
+    }
+
+    /// Like [`work`](Self::work), for a response.
+    fn response<R: Region>(
+        &mut self,
+        response: &Response,
+        resume: Option<Segmenter>,
+        table: &'a Table<R>,
+    ) -> Result<Option<Segmenter>, Box<Denied>> {
+        let &Response::Read { request, msn } = response else {
+            if let Response::Atomic(response) = response {
+                self.short(Opcode::AtomicResponse, &response.emit());
+            }
+            return Ok(None);
+        };
+        let start = Segmenter::new(
+            Opcode::ReadResponse.control(),
+            request.sink.into(),
+            request.len,
+        );
+        let mut segmenter = resume.unwrap_or(start);
+        // Checked anew for each batch, since the STag may have been revoked in between.
+        let done = segmenter.done() as usize;
+        let source = read_source(table, &request.after(segmenter.done()), msn)?;
+        while self.has_room() {
+            let segment = segmenter.next(self.mulpdu);
+            let header = segment.header.emit();
+            let (framer, batch) = (&mut self.out.framer, &mut *self.batch);
+            match &source {
+                None => framer.frame(batch, &header, []),
+                Some((region, left)) => {
+                    let from = left.start + segment.payload.start - done;
+                    let range = from..from + segment.payload.len();
+                    match region.stable() {
+                        Some(bytes) => framer.frame(batch, &header, [&bytes[range]]),
+                        None => region
+                            .view(|bytes| framer.frame_copied(batch, &header, [&bytes[range]])),
+                    }
+                }
+            }
+            self.counters.fpdus_sent += 1;
+            if segment.header.last {
+                return Ok(None);
+            }
+        }
+        Ok(Some(segmenter))
+    }
+}

@@ -1,0 +1,264 @@
+//! Posted work from posting to completion, and the responses it waits for (RFC 5040 section 5.5).
+
+use std::collections::VecDeque;
+
+use iwarp_ddp::{self as ddp, AccessError, Fill, Sink, Source};
+
+use crate::{
+    Completion, Fault, Outcome, Work,
+    wire::{Address, AtomicResponse, Opcode},
+};
+
+/// From the front, `entries` holds work that TCP has taken, work that is framed, and the rest.
+pub(super) struct SendQueue<B> {
+    pub(super) entries: VecDeque<Work<B>>,
+    pub(super) progress: Progress,
+    /// How many entries TCP has taken whole.
+    sent: usize,
+    /// The outcomes of requests that are answered and not yet polled, oldest first.
+    answers: VecDeque<Outcome>,
+    /// Something was flushed, so nothing behind it may succeed.
+    flushing: bool,
+}
+
+/// The part of the queue that framing changes while it borrows the entries.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// How many entries are framed whole.
+    pub(super) framed: usize,
+    /// How many entries have left the queue, ever.
+    retired: u64,
+    pub(super) requests: VecDeque<Request>,
+}
+
+/// An outstanding Read or atomic.
+pub(super) struct Request {
+    /// The entry's number since the start, or `None` for the RTR.
+    serial: Option<u64>,
+    expects: Expects,
+}
+
+pub(super) enum Expects {
+    Read {
+        sink: Address,
+        len: u32,
+        into_region: bool,
+        fill: Fill,
+        placed: u64,
+    },
+    Atomic {
+        id: u32,
+    },
+}
+
+impl Expects {
+    pub(super) fn read(sink: Address, len: u32, into_region: bool) -> Self {
+        Self::Read {
+            sink,
+            len,
+            into_region,
+            fill: Fill::default(),
+            placed: 0,
+        }
+    }
+}
+
+impl Progress {
+    /// Notes that the entry being framed, or else the RTR, waits for a response.
+    pub(super) fn expect(&mut self, expects: Expects, rtr: bool) {
+        let serial = (!rtr).then_some(self.retired + self.framed as u64);
+        self.requests.push_back(Request { serial, expects });
+    }
+
+    /// Whether `work` must wait for a response before it starts.
+    #[inline]
+    pub(super) fn blocks<B>(&self, work: &Work<B>, ord: usize) -> bool {
+        work.fence && !self.requests.is_empty()
+            || work.operation.is_request() && self.requests.len() >= ord
+    }
+}
+
+impl<B: Source + Sink> SendQueue<B> {
+    pub(super) fn new() -> Self {
+        Self {
+            entries: VecDeque::new(),
+            progress: Progress::default(),
+            sent: 0,
+            answers: VecDeque::new(),
+            flushing: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, work: Work<B>) {
+        self.entries.push_back(work);
+    }
+
+    /// Whether there is work that may be framed now.
+    #[inline]
+    pub(super) fn is_ready(&self, ord: usize) -> bool {
+        self.entries
+            .get(self.progress.framed)
+            .is_some_and(|work| !self.progress.blocks(work, ord))
+    }
+
+    /// Whether posted work waits for nothing but room in TCP.
+    #[inline]
+    pub(super) fn is_sending(&self, ord: usize) -> bool {
+        self.sent < self.progress.framed || self.is_ready(ord)
+    }
+
+    /// Whether the next work is a request that an ORD of zero would hold for ever.
+    #[inline]
+    pub(super) fn is_stuck(&self, ord: usize) -> bool {
+        let next = self.entries.get(self.progress.framed);
+        ord == 0 && next.is_some_and(|work| work.operation.is_request())
+    }
+
+    /// Whether all work is sent and answered.
+    pub(super) fn is_idle(&self) -> bool {
+        self.sent == self.entries.len() && self.progress.requests.is_empty()
+    }
+
+    /// Whether any posted Read or atomic is unanswered, sent or not.
+    pub(super) fn has_requests(&self) -> bool {
+        self.entries
+            .iter()
+            .filter(|work| work.operation.is_request())
+            .count()
+            > self.answers.len()
+    }
+
+    pub(super) fn forget_rtr(&mut self) {
+        self.progress
+            .requests
+            .retain(|request| request.serial.is_some());
+    }
+
+    /// Notes that TCP has taken all that was framed.
+    #[inline]
+    pub(super) fn all_sent(&mut self) {
+        self.sent = self.progress.framed;
+    }
+
+    /// After a failure, nothing more counts as sent.
+    pub(super) fn freeze(&mut self) {
+        self.progress.framed = self.sent;
+    }
+
+    /// The oldest entry, if it is finished or `flush` is set.
+    #[inline]
+    pub(super) fn pop(&mut self, flush: bool) -> Option<Completion<B>> {
+        let outcome = match self.sent > 0 && !self.flushing {
+            true if self.entries[0].operation.is_request() => self.answers.pop_front(),
+            true => Some(Outcome::Done),
+            false => None,
+        };
+        if outcome.is_none() && !flush {
+            return None;
+        }
+        let Work {
+            id,
+            operation,
+            buffer,
+            signalled,
+            ..
+        } = self.entries.pop_front()?;
+        self.flushing = outcome.is_none();
+        self.sent = self.sent.saturating_sub(1);
+        self.progress.framed = self.progress.framed.saturating_sub(1);
+        self.progress.retired += 1;
+        let outcome = outcome.unwrap_or(Outcome::Flushed);
+        Some(Completion {
+            id,
+            kind: operation.kind(),
+            outcome,
+            buffer,
+            signalled,
+        })
+    }
+
+    /// Checks a segment of a Read Response against the oldest request (RFC 5040 section 5.2.2) and
+    /// places it: through `place_in_region`, if the Read was into one. Gives whether the Read is
+    /// nearer its end.
+    pub(super) fn handle_read_response(
+        &mut self,
+        at: Address,
+        last: bool,
+        payload: &[u8],
+        place_in_region: impl FnOnce() -> Result<(), AccessError>,
+    ) -> Result<bool, Fault> {
+        let Some(Request {
+            serial,
+            expects:
+                Expects::Read {
+                    sink,
+                    len,
+                    into_region,
+                    fill,
+                    placed,
+                },
+        }) = self.progress.requests.front_mut()
+        else {
+            return Err(match payload {
+                [] => Fault::Unrequested(Opcode::ReadResponse),
+                // DDP comes first, and no STag is open to a response.
+                _ => ddp::Error::Tagged(AccessError::InvalidStag).into(),
+            });
+        };
+        let mut buffer = serial
+            .filter(|_| !*into_region)
+            .map(|serial| &mut self.entries[(serial - self.progress.retired) as usize].buffer);
+        if !payload.is_empty() {
+            let range = match at.stag == sink.stag {
+                true => ddp::locate((sink.offset, *len as usize), at.offset, payload.len()),
+                false => Err(AccessError::InvalidStag),
+            };
+            let range = range.map_err(ddp::Error::from)?;
+            match &mut buffer {
+                Some(buffer) => fill.place(*buffer, range.start, payload),
+                None => place_in_region().map_err(ddp::Error::from)?,
+            }
+            *placed += payload.len() as u64;
+        }
+        let advanced = !payload.is_empty() && *placed <= u64::from(*len);
+        if last {
+            if *placed < u64::from(*len) {
+                return Err(Fault::ShortResponse);
+            }
+            // Repeated segments can make up the count and leave the end untouched.
+            if let Some(buffer) = buffer {
+                fill.place(buffer, *len as usize, &[]);
+            }
+            self.answer(Outcome::Done);
+        }
+        Ok(advanced)
+    }
+
+    pub(super) fn handle_atomic_response(&mut self, response: AtomicResponse) -> Result<(), Fault> {
+        match self.progress.requests.front() {
+            Some(Request {
+                expects: Expects::Atomic { id },
+                ..
+            }) if *id == response.id => {
+                self.answer(Outcome::Fetched(response.original));
+                Ok(())
+            }
+            _ => Err(Fault::Unrequested(Opcode::AtomicResponse)),
+        }
+    }
+
+    fn answer(&mut self, outcome: Outcome) {
+        if let Some(Request {
+            serial: Some(_), ..
+        }) = self.progress.requests.pop_front()
+        {
+            self.answers.push_back(outcome);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The deadline of each wait on the peer.
+
+use std::time::{Duration, Instant};
+
+use iwarp_ddp::{self as ddp, Region, Sink, Source};
+use iwarp_mpa::Rtr;
+
+use super::{Connection, Phase, Role};
+use crate::{Error, Scratch, Wait};
+
+/// A deadline is set when the driver first sees its wait, so the data path never needs the time.
+#[derive(Debug, Default)]
+pub(super) struct Timers([Option<Instant>; TIMERS.len()]);
+
+#[derive(Clone, Copy)]
+enum Timer {
+    Startup,
+    Receive,
+    Close,
+    Nudge,
+}
+
+const TIMERS: [Timer; 4] = [Timer::Startup, Timer::Receive, Timer::Close, Timer::Nudge];
+
+/// Keeps every wait finite, and the sum with an `Instant` in range.
+const LONGEST: Duration = Duration::from_secs(3600);
+
+impl Timers {
+    #[inline]
+    pub(super) fn restart_receive(&mut self) {
+        self.0[Timer::Receive as usize] = None;
+    }
+
+    #[inline]
+    pub(super) fn restart_close(&mut self) {
+        self.0[Timer::Close as usize] = None;
+    }
+}
+
+impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
+    /// When to call [`handle_timeout`](Self::handle_timeout). A wait that has just begun is timed
+    /// from `now`, which is called only then. No wait is longer than an hour.
+    #[inline]
+    pub fn poll_timeout(&mut self, now: impl Fn() -> Instant) -> Option<Instant> {
+        if self.counters.fpdus_received > 0 && !self.closing && !self.inbound.starved {
+            return None;
+        }
+        for timer in TIMERS {
+            let limit = self.limit(timer);
+            let deadline = &mut self.timers.0[timer as usize];
+            *deadline = limit.map(|limit| deadline.unwrap_or_else(|| now() + limit.min(LONGEST)));
+        }
+        self.timers.0.into_iter().flatten().min()
+    }
+
+    /// Acts on the deadlines that have passed by `now`.
+    pub fn handle_timeout(&mut self, now: Instant, scratch: &mut Scratch) {
+        for timer in TIMERS {
+            let expired = self.timers.0[timer as usize].take_if(|deadline| *deadline <= now);
+            if expired.is_none() || self.limit(timer).is_none() {
+                continue;
+            }
+            match (timer, self.role) {
+                (Timer::Startup, Role::Initiator) => self.fail(Error::TimedOut(Wait::Reply)),
+                (Timer::Startup, Role::Responder) => self.fail(Error::TimedOut(Wait::FirstFpdu)),
+                (Timer::Receive, _) => {
+                    // One last try, in which a missing receive is a fault like any other.
+                    let patience = std::mem::take(&mut self.config.receive_timeout);
+                    self.handle_input(&[], scratch);
+                    self.config.receive_timeout = patience;
+                }
+                (Timer::Close, _) => {
+                    self.fail(Error::TimedOut(Wait::Close));
+                    self.finish();
+                }
+                (Timer::Nudge, _) => {
+                    self.counters.nudges += 1;
+                    self.outbound.opener = Some(Rtr::Write);
+                }
+            }
+        }
+    }
+
+    /// Whether input pauses for `error` rather than failing.
+    pub(super) fn waits_out(&self, error: ddp::Error) -> bool {
+        error == ddp::Error::NoBuffer && !self.config.receive_timeout.is_zero()
+    }
+
+    /// How long `timer` runs, if its wait is under way.
+    fn limit(&self, timer: Timer) -> Option<Duration> {
+        let config = &self.config;
+        let open = self.phase == Phase::Open;
+        let silent = open && self.counters.fpdus_received == 0 && !self.inbound.ended;
+        let silent = silent && self.error.is_none() && !self.inbound.starved;
+        match timer {
+            Timer::Startup => {
+                // A client-server initiator may lawfully stay silent, which harms nothing until
+                // there is work to hold.
+                let owed = self.negotiated.is_some_and(|agreed| agreed.rtr.is_some())
+                    || self.outbound.held && !self.sends.is_idle();
+                let waiting = matches!(self.phase, Phase::AwaitingReply { .. })
+                    || self.role == Role::Responder && silent && owed;
+                waiting.then_some(config.startup_timeout)
+            }
+            Timer::Receive => self.inbound.starved.then_some(config.receive_timeout),
+            Timer::Close => (open && self.closing).then_some(config.close_timeout),
+            Timer::Nudge => {
+                let sent = self.counters.nudges;
+                let due = self.role == Role::Initiator
+                    && silent
+                    && self.counters.fpdus_sent > 0
+                    && !self.outbound.shut
+                    && sent < config.nudge.count.into();
+                due.then(|| config.nudge.delay.saturating_mul(1 << sent.min(31)))
+            }
+        }
+    }
+}

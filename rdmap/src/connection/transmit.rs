@@ -1,0 +1,121 @@
+//! Handing batches of FPDUs to TCP.
+
+use std::io::IoSlice;
+
+use iwarp_ddp::{Region, Sink, Source};
+use iwarp_mpa::Batch;
+
+use super::{Connection, Phase, outbound::Filler};
+use crate::{Error, Refusal, Scratch, wire::Opcode};
+
+impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
+    /// Sets the TCP segment size that FPDUs must fit (RFC 5044 section 4.5). Default: 1448.
+    pub fn set_emss(&mut self, emss: usize) {
+        self.outbound.emss = emss;
+    }
+
+    /// Whether [`poll_transmit`](Self::poll_transmit) has anything to do.
+    #[inline]
+    pub fn wants_transmit(&self) -> bool {
+        let (out, ord) = (&self.outbound, self.ord());
+        self.may_frame()
+            && (self.sends.is_ready(ord)
+                || !self.responder.is_empty()
+                || out.opener.is_some()
+                || self.sends.is_stuck(ord))
+            || !self.backlog.is_empty()
+            || out.startup.is_some()
+            || out.terminate.is_some()
+    }
+
+    /// Calls `write`, at most once, with the next bytes of the stream: as many FPDUs as are ready,
+    /// up to a bound. `write` returns how many bytes TCP took.
+    ///
+    /// What TCP leaves is copied aside. So no buffer or region is borrowed between calls, and none
+    /// can change under a CRC. Returns whether TCP took all.
+    pub fn poll_transmit(
+        &mut self,
+        scratch: &mut Scratch,
+        write: impl FnOnce(&[IoSlice<'_>]) -> usize,
+    ) -> bool {
+        let written = match self.backlog.is_empty() {
+            true => self.transmit_batch(scratch, write),
+            false => {
+                self.counters.transmits += 1;
+                let written = write(&[IoSlice::new(self.backlog.as_slice())]);
+                self.backlog.consume(written, &mut scratch.spares);
+                written
+            }
+        };
+        self.counters.bytes_sent += written as u64;
+        // A close waits while there is posted work to send and the stream moves.
+        if written > 0 && self.error.is_none() && self.sends.is_sending(self.ord()) {
+            self.timers.restart_close();
+        }
+        if self.backlog.is_empty() {
+            self.sends.all_sent();
+        }
+        self.backlog.is_empty()
+    }
+
+    #[inline]
+    fn may_frame(&self) -> bool {
+        matches!(self.phase, Phase::Open)
+            && self.error.is_none()
+            && !self.outbound.held
+            && !self.outbound.shut
+    }
+
+    fn transmit_batch(
+        &mut self,
+        scratch: &mut Scratch,
+        write: impl FnOnce(&[IoSlice<'_>]) -> usize,
+    ) -> usize {
+        let ord = self.ord();
+        if self.may_frame() && self.sends.is_stuck(ord) {
+            self.fail(Error::Refused(Refusal::NoReads));
+        }
+        if let Err(denied) = self.responder.run_atomics(&mut self.regions) {
+            self.fail_with(denied.fault.into(), Some(denied.terminate));
+        }
+        scratch.batch.clear();
+        if let Some(frame) = self.outbound.startup.take() {
+            frame.emit(&mut scratch.batch);
+        }
+        let (may_frame, terminate) = (self.may_frame(), self.outbound.terminate.take());
+        let mut batch = Batch::new(&mut scratch.batch);
+        let mut filler = Filler {
+            mulpdu: self.outbound.framer.framing().mulpdu(self.outbound.emss),
+            batch: &mut batch,
+            out: &mut self.outbound,
+            counters: &mut self.counters,
+        };
+        let mut filled = Ok(());
+        if let Some(terminate) = terminate {
+            let mut payload = Vec::new();
+            terminate.emit(&mut payload);
+            filler.short(Opcode::Terminate, &payload);
+        } else if may_frame {
+            let sends = (&self.sends.entries, &mut self.sends.progress);
+            filled = filler.fill(sends, (&mut self.responder, &self.regions.table), ord);
+        }
+        let mut written = 0;
+        if !batch.is_empty() {
+            self.counters.transmits += 1;
+            batch.with_slices(|slices| {
+                written = write(slices);
+                let mut skip = written;
+                for slice in slices {
+                    self.backlog
+                        .extend(slice.get(skip..).unwrap_or_default(), &mut scratch.spares);
+                    skip = skip.saturating_sub(slice.len());
+                }
+            });
+        }
+        drop(batch);
+        if let Err(denied) = filled {
+            self.fail_with(denied.fault.into(), Some(denied.terminate));
+        }
+        written
+    }
+}

@@ -1,0 +1,17 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod config;
+mod connection;
+mod error;
+mod scratch;
+pub mod wire;
+mod work;
+
+pub use config::{Config, Nudge};
+pub use connection::{Connection, Counters, State};
+pub use error::{Error, Fault, Refusal, Refused, Wait};
+pub use iwarp_ddp as ddp;
+pub use iwarp_mpa as mpa;
+pub use scratch::Scratch;
+pub use work::{Completion, Kind, Operation, Outcome, ReceiveSource, Received, Work};
