@@ -1,1 +1,3 @@
 //! Tools that examine iWARP implementations on the wire.
+
+pub mod lab;
