@@ -1,3 +1,4 @@
 //! Tools that examine iWARP implementations on the wire.
 
 pub mod lab;
+pub mod peer;
