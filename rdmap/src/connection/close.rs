@@ -59,7 +59,8 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
 
     /// Acts on the peer's FIN, once the input before it has been dealt with.
     pub(super) fn conclude_input(&mut self) {
-        if !self.inbound.eof || self.is_finished() || self.is_paused() {
+        let open = matches!(self.phase, Phase::AwaitingReply { .. } | Phase::Open);
+        if !self.inbound.eof || !open || self.inbound.starved {
             return;
         }
         if self.error.is_none() && !self.inbound.ended {
@@ -74,9 +75,10 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     pub(super) fn fail(&mut self, error: Error) {
+        let in_startup = self.counters.fpdus_sent == 0 && self.counters.fpdus_received == 0;
         let terminate = match error {
             Error::Fault(fault) => Some(fault.code()),
-            Error::Aborted | Error::Refused(_) if self.counters.fpdus_sent == 0 => Some(IN_STARTUP),
+            Error::Aborted | Error::Refused(_) if in_startup => Some(IN_STARTUP),
             Error::Aborted | Error::Refused(_) => Some(CATASTROPHIC),
             _ => None,
         };

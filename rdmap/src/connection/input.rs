@@ -64,10 +64,10 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
     }
 
-    /// Whether input is held for the ULP: for a receive, or for its go-ahead at startup.
+    /// Whether input is held because a Send has found no receive.
     #[inline]
-    pub fn is_paused(&self) -> bool {
-        self.inbound.starved || matches!(self.phase, Phase::Idle | Phase::Replied)
+    pub fn is_starved(&self) -> bool {
+        self.inbound.starved
     }
 
     /// Takes the next bytes of the stream, split anywhere, after going on with any that are held.

@@ -1,0 +1,161 @@
+use std::{sync::Arc, time::Duration};
+
+use iwarp_rdmap as rdmap;
+
+use crate::{Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolicy};
+
+/// The settings of a connection, or of all those that a listener accepts.
+///
+/// The defaults are those that every known peer accepts and the RFCs allow.
+///
+/// ```
+/// use iwarp::{Config, policy::Strict};
+///
+/// let config = Config::default().policy(Strict).read_limits(4, 0);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) protocol: rdmap::Config,
+    pub(crate) reconnect: bool,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) send_depth: usize,
+    pub(crate) receive_depth: usize,
+    pub(crate) max_pending: usize,
+    pub(crate) receive_queue: Option<ReceiveQueue>,
+    #[cfg(feature = "pcap")]
+    pub(crate) tap: Option<crate::Tap>,
+}
+
+impl Config {
+    /// The MPA revision that an initiator sends, and the highest that a responder takes.
+    /// Default: 2.
+    pub fn revision(mut self, revision: Revision) -> Self {
+        self.protocol.mpa.revision = revision;
+        self
+    }
+
+    /// Whether to ask for CRCs. They are on if either end asks. Default: yes.
+    pub fn crc(mut self, crc: bool) -> Self {
+        self.protocol.mpa.crc = crc;
+        self
+    }
+
+    /// Whether to ask the peer for markers. They are always sent to a peer that asks. Default: no.
+    pub fn markers(mut self, markers: bool) -> Self {
+        self.protocol.mpa.markers = markers;
+        self
+    }
+
+    /// The Reads and atomics that this end serves at once (IRD), and would like to have outstanding
+    /// (ORD). Further ones wait in the send queue. Default: 32 each.
+    pub fn read_limits(mut self, ird: u16, ord: u16) -> Self {
+        (self.protocol.mpa.ird, self.protocol.mpa.ord) = (ird, ord);
+        self
+    }
+
+    /// Whether an initiator negotiates IRD and ORD, or leaves them to the two applications
+    /// (RFC 6581 section 9.1). Default: it negotiates.
+    pub fn negotiate_read_limits(mut self, negotiate: bool) -> Self {
+        self.protocol.mpa.negotiate_reads = negotiate;
+        self
+    }
+
+    /// The RTR types that an initiator offers. With none, it must be the first to send. A
+    /// responder takes any type, and prefers these. Default: Read.
+    pub fn rtr(mut self, rtr: RtrSet) -> Self {
+        self.protocol.mpa.rtr = rtr;
+        self
+    }
+
+    /// What becomes of the rule against early FPDUs. Default: [`Tolerant`](crate::policy::Tolerant).
+    pub fn policy(mut self, policy: impl StartupPolicy) -> Self {
+        self.protocol.policy = Arc::new(policy);
+        self
+    }
+
+    /// Whether an initiator whose revision 2 Request is dropped tries once more, in revision 1.
+    /// That sends the private data twice: forbid it if that holds a request. Default: yes.
+    pub fn reconnect(mut self, reconnect: bool) -> Self {
+        self.reconnect = reconnect;
+        self
+    }
+
+    /// How an initiator prods a responder that stays silent after its first FPDU.
+    pub fn nudge(mut self, nudge: Nudge) -> Self {
+        self.protocol.nudge = nudge;
+        self
+    }
+
+    /// How long to wait for the peer in startup: for TCP and the Reply together, for a Request, for
+    /// an RTR, or for any first FPDU while work is held. Default: 10 s. At most an hour.
+    pub fn startup_timeout(mut self, timeout: Duration) -> Self {
+        self.protocol.startup_timeout = timeout.min(LONGEST);
+        self
+    }
+
+    /// How long to stop reading for a Send that finds no receive, before the connection is
+    /// terminated. Zero behaves as hardware does. Default: 1 s. At most an hour.
+    pub fn receive_timeout(mut self, timeout: Duration) -> Self {
+        self.protocol.receive_timeout = timeout;
+        self
+    }
+
+    /// How long a close may go without progress. Default: 10 s. At most an hour.
+    pub fn close_timeout(mut self, timeout: Duration) -> Self {
+        self.protocol.close_timeout = timeout;
+        self
+    }
+
+    /// How long the peer's host may be unreachable, or refuse all data, before the connection
+    /// fails. Default: 30 s. Between a second and an hour.
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = timeout.clamp(Duration::from_secs(1), LONGEST);
+        self
+    }
+
+    /// How many operations may be unfinished in the send queue, and in the receive queue.
+    /// Default: 1024 each.
+    pub fn queue_depths(mut self, send: usize, receive: usize) -> Self {
+        (self.send_depth, self.receive_depth) = (send, receive);
+        self
+    }
+
+    /// How many clients a listener lets dawdle over their Request. One more drops the oldest.
+    /// Default: 256.
+    pub fn max_pending(mut self, count: usize) -> Self {
+        self.max_pending = count.max(1);
+        self
+    }
+
+    /// Takes receives from `queue`, which other connections share, instead of posting them here.
+    pub fn receive_queue(mut self, queue: &ReceiveQueue) -> Self {
+        self.receive_queue = Some(queue.clone());
+        self
+    }
+
+    /// Records the connection's traffic in `tap`.
+    #[cfg(feature = "pcap")]
+    pub fn tap(mut self, tap: &crate::Tap) -> Self {
+        self.tap = Some(tap.clone());
+        self
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            protocol: rdmap::Config::default(),
+            reconnect: true,
+            peer_timeout: Duration::from_secs(30),
+            send_depth: 1024,
+            receive_depth: 1024,
+            max_pending: 256,
+            receive_queue: None,
+            #[cfg(feature = "pcap")]
+            tap: None,
+        }
+    }
+}
+
+const LONGEST: Duration = Duration::from_secs(3600);

@@ -1,0 +1,304 @@
+use std::{
+    fmt,
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use crate::{
+    Access, CompletionQueue, Config, ConnectionId, Counters, Error, Exposable, Exposed, Frame,
+    Memory, Negotiated, Outgoing, Payload, PostError, RemoteBuffer, Result, Sink, State, Work,
+    engine::{Handle, Milestone},
+    link::{Context, Link, Step},
+};
+
+/// An iWARP connection: what libibverbs calls a queue pair.
+///
+/// Posting never blocks. Each post that succeeds completes exactly once on the connection's
+/// [`CompletionQueue`], and the send queue and the receive queue each complete in posting order.
+///
+/// A lone post leaves at once. While the application has many operations in flight, its posts
+/// gather and leave in one system call when it next finds the queue empty, or after a millisecond
+/// or two at most. [`flush`](Self::flush) sends them now.
+///
+/// Dropping the connection [shuts it down](Self::shutdown) in the background. Call
+/// [`close`](Self::close) before the process exits, or what is still on its way may be lost.
+pub struct Connection {
+    handle: Handle,
+    id: ConnectionId,
+}
+
+/// A change in a connection that can be [watched](Connection::watch) for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Both ends may send. It completes with [`Outcome::Done`](crate::Outcome::Done).
+    Established,
+    /// The peer has closed cleanly. It completes with [`Outcome::Closed`](crate::Outcome::Closed),
+    /// after every message that came before the close.
+    Closed,
+}
+
+impl Connection {
+    /// Connects with no private data, and waits for the Reply. [`Outgoing`] has the other ways.
+    pub fn connect(
+        address: impl ToSocketAddrs,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Outgoing::new(address, queue, config)?.connect(&[])
+    }
+
+    /// Posts a receive for the peer's next Send or Immediate Data. After the peer's clean close it
+    /// completes at once, with [`Outcome::Closed`](crate::Outcome::Closed).
+    #[inline]
+    pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
+        let memory = sink.into().into_receive();
+        self.handle
+            .with(|engine, io, key| engine.post_receive(io, key, id, memory))
+    }
+
+    /// Posts a [Send](Work::send). Its completion frees the memory, and does not prove delivery.
+    #[inline]
+    pub fn send<'a>(&self, id: u64, payload: impl Into<Payload<'a>>) -> Result<(), PostError> {
+        self.post(Work::send(id, payload))
+    }
+
+    /// Posts a [Write](Work::write). Its completion frees the memory, and does not prove delivery.
+    #[inline]
+    pub fn write<'a>(
+        &self,
+        id: u64,
+        payload: impl Into<Payload<'a>>,
+        to: RemoteBuffer,
+    ) -> Result<(), PostError> {
+        self.post(Work::write(id, payload, to))
+    }
+
+    /// Posts a [Read](Work::read).
+    #[inline]
+    pub fn read(
+        &self,
+        id: u64,
+        sink: impl Into<Sink>,
+        from: RemoteBuffer,
+    ) -> Result<(), PostError> {
+        self.post(Work::read(id, sink, from))
+    }
+
+    /// Posts any operation of the send queue.
+    #[inline]
+    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+        self.handle
+            .with(|engine, io, key| engine.post(io, key, work, false))
+    }
+
+    /// Posts a list, and sends it at once: in one system call, up to 256 KiB.
+    ///
+    /// # Errors
+    ///
+    /// If one is refused, those before it stay posted. The error holds the memory of that one and
+    /// of each after it.
+    pub fn post_all<'a>(
+        &self,
+        list: impl IntoIterator<Item = Work<'a>>,
+    ) -> Result<(), PostError<Vec<Memory>>> {
+        let mut list = list.into_iter();
+        // The lock is not held across the iterator, which is the application's code.
+        let posted = list.try_for_each(|work| {
+            self.handle
+                .with(|engine, io, key| engine.post(io, key, work, true))
+        });
+        self.flush();
+        posted.map_err(|PostError { error, memory }| {
+            let memory = std::iter::once(memory)
+                .chain(list.map(Work::into_memory))
+                .collect();
+            PostError { error, memory }
+        })
+    }
+
+    /// Sends what has been posted, as far as TCP has room.
+    pub fn flush(&self) {
+        self.handle.with(|engine, io, key| engine.flush(io, key));
+    }
+
+    /// Opens `memory` to this connection's peer, and to no other, under an unguessable STag.
+    pub fn expose<M: Exposable>(
+        &self,
+        memory: M,
+        access: Access,
+    ) -> Result<Exposed<M>, PostError<M>> {
+        Exposed::new(&self.handle, memory, access, None)
+    }
+
+    /// Like [`expose`](Self::expose), for a ULP that dictates the tagged offset of the first byte.
+    pub fn expose_at<M: Exposable>(
+        &self,
+        memory: M,
+        access: Access,
+        base: u64,
+    ) -> Result<Exposed<M>, PostError<M>> {
+        Exposed::new(&self.handle, memory, access, Some(base))
+    }
+
+    /// Asks for one completion when `event` has happened, or with the error that rules it out.
+    pub fn watch(&self, id: u64, event: Event) {
+        self.handle
+            .with(|engine, io, key| engine.watch(io, key, id, event));
+    }
+
+    /// Waits until both ends may send: for a responder, until it has the first FPDU.
+    pub fn established(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        self.wait_for(Milestone::Event(Event::Established), timeout.into())
+    }
+
+    /// Waits until the peer has closed cleanly, or gives the error that ended the connection.
+    pub fn closed(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        self.wait_for(Milestone::Event(Event::Closed), timeout.into())
+    }
+
+    /// Closes this end's half once all posted work is done, and refuses further work. Receiving
+    /// goes on until the peer closes too, or [`Config::close_timeout`] passes. Never blocks.
+    pub fn shutdown(&self) {
+        self.handle.change(|link, cx| {
+            link.close();
+            link.flush(cx);
+        });
+    }
+
+    /// [Shuts down](Self::shutdown), and waits for the peer to close too. Success means that the
+    /// peer sent no Terminate before it did.
+    pub fn close(&self) -> Result<()> {
+        self.shutdown();
+        self.wait_for(Milestone::Finished, None)
+    }
+
+    /// Fails the connection at once: posted work is flushed, and the peer gets a Terminate.
+    pub fn abort(&self) {
+        self.handle.change(|link, cx| {
+            link.abort();
+            link.flush(cx);
+        });
+    }
+
+    /// Sets IRD and ORD, for a ULP that agrees on them itself: in revision 1, or after
+    /// [`Config::negotiate_read_limits`]. A limit that the peer stated at startup still binds.
+    pub fn set_read_limits(&self, ird: u16, ord: u16) -> Result<()> {
+        self.handle.change(|link, _| link.set_read_limits(ird, ord))
+    }
+
+    /// What this connection's completions carry.
+    pub fn id(&self) -> ConnectionId {
+        self.id
+    }
+
+    /// Where the connection stands.
+    pub fn state(&self) -> State {
+        self.handle.with(|engine, _, key| engine.state(key))
+    }
+
+    /// Why the connection failed, if it did.
+    pub fn error(&self) -> Option<Error> {
+        self.handle.with_link(|link| link.error())
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.handle.with_link(|link| link.details().peer)
+    }
+
+    /// This end's address, once it has one.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.handle.with_link(|link| link.details().local)
+    }
+
+    /// The peer's Request or Reply as it came, with the peer's own IRD and ORD.
+    pub fn peer_frame(&self) -> Option<Frame> {
+        self.handle
+            .with_link(|link| link.details().peer_frame.cloned())
+    }
+
+    /// The private data of that frame: empty until it is in.
+    pub fn peer_private_data(&self) -> Bytes {
+        self.peer_frame()
+            .map(|frame| frame.private_data)
+            .unwrap_or_default()
+    }
+
+    /// What startup settled, once it has.
+    pub fn negotiated(&self) -> Option<Negotiated> {
+        self.handle.with_link(|link| link.details().negotiated)
+    }
+
+    /// What has crossed the connection so far.
+    pub fn counters(&self) -> Counters {
+        self.handle.with_link(|link| link.details().counters)
+    }
+
+    pub(crate) fn new(
+        queue: &CompletionQueue,
+        make: impl FnOnce(&mut Context<'_>) -> Result<Box<dyn Link>>,
+    ) -> Result<Self> {
+        Handle::new(queue, make).map(|(handle, id)| Self { handle, id })
+    }
+
+    pub(crate) fn start(&self, step: Step<'_>) -> Result<()> {
+        self.handle.change(|link, cx| link.start(step, cx))
+    }
+
+    pub(crate) fn wait_for(&self, milestone: Milestone, timeout: Option<Duration>) -> Result<()> {
+        let reached = self
+            .handle
+            .reactor()
+            .wait(timeout, |engine| self.handle.reached(engine, milestone));
+        reached.unwrap_or_else(|| {
+            Err(Error::Elapsed {
+                held: self.state() == State::AwaitingFirstFpdu,
+            })
+        })
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Connection {
+    /// [`established`](Self::established) on tokio.
+    pub async fn established_async(&self) -> Result<()> {
+        self.wait_for_async(Milestone::Event(Event::Established))
+            .await
+    }
+
+    /// [`closed`](Self::closed) on tokio.
+    pub async fn closed_async(&self) -> Result<()> {
+        self.wait_for_async(Milestone::Event(Event::Closed)).await
+    }
+
+    /// [`close`](Self::close) on tokio. If the future is dropped, the close goes on.
+    pub async fn close_async(&self) -> Result<()> {
+        self.shutdown();
+        self.wait_for_async(Milestone::Finished).await
+    }
+
+    pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
+        self.handle
+            .reactor()
+            .wait_async(|engine| self.handle.reached(engine, milestone))
+            .await?
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("id", &self.id)
+            .field("peer", &self.peer_addr())
+            .field("state", &self.state())
+            .finish()
+    }
+}

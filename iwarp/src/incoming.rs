@@ -1,0 +1,107 @@
+//! The responder's steps through startup.
+
+use std::{
+    net::{SocketAddr, TcpStream},
+    ops::Deref,
+};
+
+use crate::{
+    CompletionQueue, Config, Connection, Frame, Reclaimed, Result,
+    link::Step,
+    policy::StartupPolicy,
+    tcp::{self, Greeted, Greeting, Stream},
+};
+
+/// A Request that awaits the application's answer. Dropping it closes TCP with no Reply.
+#[derive(Debug)]
+#[must_use = "the initiator waits for an answer"]
+pub struct Incoming {
+    greeted: Box<Greeted>,
+    config: Config,
+}
+
+/// A connection whose Reply has not been sent.
+///
+/// It derefs to the [`Connection`]. Receives posted now are in place before the initiator may send,
+/// and memory exposed now can be advertised in the Reply. Other work waits for the first FPDU or,
+/// under the [`Early`](crate::policy::Early) policy, leaves in the same write as the Reply.
+#[derive(Debug)]
+#[must_use = "the initiator waits for an answer"]
+pub struct Accepting(Connection);
+
+impl Incoming {
+    /// Begins MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3), and blocks until
+    /// the Request is in. `unread` is what the application has read beyond its own protocol.
+    pub fn from_stream(stream: TcpStream, unread: &[u8], config: &Config) -> Result<Self> {
+        let greeting = Greeting::new(Stream::adopt(stream, config)?, unread);
+        Ok(Self::new(greeting.wait(config)?, config))
+    }
+
+    /// The initiator's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.greeted.stream.peer
+    }
+
+    /// The Request as it came, with the initiator's IRD and ORD.
+    pub fn request(&self) -> &Frame {
+        &self.greeted.request
+    }
+
+    /// The Request's private data.
+    pub fn private_data(&self) -> &[u8] {
+        &self.request().private_data
+    }
+
+    /// Changes the listener's settings for this connection alone.
+    pub fn configure(mut self, change: impl FnOnce(Config) -> Config) -> Self {
+        self.config = change(self.config);
+        self
+    }
+
+    /// Changes the listener's startup policy for this connection alone.
+    pub fn policy(self, policy: impl StartupPolicy) -> Self {
+        self.configure(|config| config.policy(policy))
+    }
+
+    /// Makes the connection, on `queue`, without answering yet.
+    pub fn prepare(self, queue: &CompletionQueue) -> Result<Accepting> {
+        tcp::open(tcp::Origin::Respond(self.greeted), queue, &self.config).map(Accepting)
+    }
+
+    /// Accepts with nothing posted. A ULP whose initiator sends first should
+    /// [`prepare`](Self::prepare), so that its receives are there in time.
+    pub fn accept(self, queue: &CompletionQueue, private_data: &[u8]) -> Result<Connection> {
+        self.prepare(queue)?.accept(private_data)
+    }
+
+    /// Refuses the connection. Gives back the TCP stream, if there is one to give; dropping that
+    /// closes it.
+    pub fn reject(self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
+        self.greeted.reject(&self.config, private_data)
+    }
+
+    pub(crate) fn new(greeted: Greeted, config: &Config) -> Self {
+        Self {
+            greeted: Box::new(greeted),
+            config: config.clone(),
+        }
+    }
+}
+
+impl Accepting {
+    /// Sends the Reply. Never blocks.
+    ///
+    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251.
+    pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
+        self.0.start(Step::Accept { private_data })?;
+        Ok(self.0)
+    }
+}
+
+impl Deref for Accepting {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.0
+    }
+}

@@ -1,0 +1,44 @@
+#![doc = include_str!("../README.md")]
+
+mod completion;
+mod config;
+mod connection;
+mod engine;
+mod error;
+mod incoming;
+mod link;
+mod listener;
+mod memory;
+mod outgoing;
+mod queue;
+mod reactor;
+mod receive_queue;
+pub mod sim;
+#[cfg(feature = "pcap")]
+mod tap;
+mod tcp;
+mod work;
+
+pub use completion::{Completion, ConnectionId, Outcome};
+pub use config::Config;
+pub use connection::{Connection, Event};
+pub use error::{Blame, Error, PostError, Rejection, Result};
+pub use incoming::{Accepting, Incoming};
+pub use iwarp_rdmap::{
+    Counters, Fault, Kind, Nudge, Received, Refusal, State, Wait,
+    ddp::{Access, Stag},
+    mpa::{Enhanced, Frame, Framing, NO_NEGOTIATION, Negotiated, Revision, Rtr, RtrSet, policy},
+    wire::{Atomic, Terminate, TerminateCode},
+};
+pub use listener::Listener;
+pub use memory::{
+    Buffer, Exposable, Exposed, Memory, Payload, Pool, RemoteBuffer, SharedBuffer, SharedRegion,
+    Sink,
+};
+pub use outgoing::{Outgoing, Replied};
+pub use queue::CompletionQueue;
+pub use receive_queue::ReceiveQueue;
+#[cfg(feature = "pcap")]
+pub use tap::{Direction, Flow, Tap};
+pub use tcp::Reclaimed;
+pub use work::Work;

@@ -1,0 +1,163 @@
+//! What the engine asks of a back end, for each connection.
+
+use std::{collections::VecDeque, net::SocketAddr, time::Instant};
+
+use iwarp_rdmap as rdmap;
+use mio::Token;
+
+use crate::{
+    Access, Completion, ConnectionId, Counters, Error, Frame, Memory, Negotiated, PostError,
+    RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io, tcp,
+};
+
+/// One connection of one back end. No method blocks.
+pub(crate) trait Link: Send {
+    /// Takes the next step of startup.
+    fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()>;
+
+    /// Queues `work`. It need not leave before [`flush`](Self::flush).
+    fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError>;
+
+    /// Queues a receive. Gives whether input was waiting for it.
+    fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError>;
+
+    fn expose(
+        &mut self,
+        region: Region,
+        access: Access,
+        base: Option<u64>,
+    ) -> Result<RemoteBuffer, PostError<Region>>;
+
+    fn revoke(&mut self, stag: Stag) -> Option<Region>;
+
+    fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()>;
+
+    fn write_at(&mut self, stag: Stag, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    fn watch(&mut self, stag: Stag, id: u64) -> Result<()>;
+
+    fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()>;
+
+    /// Begins a graceful close.
+    fn close(&mut self);
+
+    fn abort(&mut self);
+
+    /// Notes an event for this link's token.
+    fn handle_event(&mut self, event: &mio::event::Event);
+
+    /// Prepares to look for input without having been told of any. Gives whether that alone can
+    /// find all there is to do.
+    fn probe(&mut self) -> bool;
+
+    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>);
+
+    /// Takes a bounded amount of input.
+    fn receive(&mut self, cx: &mut Context<'_>);
+
+    /// Sends a bounded amount.
+    fn flush(&mut self, cx: &mut Context<'_>);
+
+    /// Hands over what has completed, and says where things stand. Called after every change.
+    fn settle(&mut self, cx: &mut Context<'_>) -> Status;
+
+    /// Why the connection failed, once `settle` has said that it did.
+    fn error(&self) -> Option<Error>;
+
+    fn details(&self) -> Details<'_>;
+}
+
+/// A step of startup that the application takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Step<'a> {
+    Connect { private_data: &'a [u8], pause: bool },
+    Confirm,
+    Accept { private_data: &'a [u8] },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Status {
+    pub(crate) state: State,
+    /// There is more to do without any event.
+    pub(crate) busy: bool,
+    /// Input waits for a receive.
+    pub(crate) starved: bool,
+    /// The link holds no socket or device resource that needs driving.
+    pub(crate) finished: bool,
+    pub(crate) deadline: Option<Instant>,
+}
+
+pub(crate) struct Details<'a> {
+    pub(crate) local: Option<SocketAddr>,
+    pub(crate) peer: SocketAddr,
+    pub(crate) peer_frame: Option<&'a Frame>,
+    pub(crate) negotiated: Option<Negotiated>,
+    pub(crate) counters: Counters,
+}
+
+/// What the engine lends to the link that it is driving.
+pub(crate) struct Context<'a> {
+    pub(crate) io: &'a mut Io,
+    pub(crate) token: Token,
+    pub(crate) id: ConnectionId,
+    pub(crate) completions: &'a mut Completions,
+    pub(crate) tcp: &'a mut tcp::Workspace,
+}
+
+/// The completions that the application has yet to take.
+#[derive(Default)]
+pub(crate) struct Completions {
+    queue: VecDeque<Completion>,
+    urgent: usize,
+    /// Emptied copies of borrowed payloads.
+    spares: Vec<Vec<u8>>,
+}
+
+impl Completions {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(crate) fn has_urgent(&self) -> bool {
+        self.urgent > 0
+    }
+
+    /// Queues `completion`, unless it is the success of unsignalled work.
+    #[inline]
+    pub(crate) fn push(&mut self, mut completion: Completion, signalled: bool) {
+        self.reclaim(&mut completion.memory);
+        if signalled || completion.result.is_err() {
+            self.urgent += usize::from(completion.is_urgent());
+            self.queue.push_back(completion);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Completion> {
+        let completion = self.queue.pop_front()?;
+        self.urgent -= usize::from(completion.is_urgent());
+        Some(completion)
+    }
+
+    #[inline]
+    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut copy = self.spares.pop().unwrap_or_default();
+        copy.clear();
+        copy.extend_from_slice(bytes);
+        copy
+    }
+
+    /// Takes back the library's copy of a payload, if `memory` is one.
+    #[inline]
+    pub(crate) fn reclaim(&mut self, memory: &mut Memory) {
+        if let Memory::Copied(copy) = memory {
+            if self.spares.len() < MAX_SPARES {
+                self.spares.push(std::mem::take(copy));
+            }
+            *memory = Memory::None;
+        }
+    }
+}
+
+const MAX_SPARES: usize = 4096;

@@ -1,0 +1,235 @@
+//! The shapes in which memory goes into a post and comes out of a completion.
+
+use std::ops::Deref;
+
+use bytes::{Bytes, BytesMut};
+use iwarp_rdmap::ddp;
+
+use super::{Buffer, SharedBuffer};
+use crate::{Error, Result};
+
+/// The memory of one operation, in the shape it was posted in.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub enum Memory {
+    /// The operation had none, or its payload was copied.
+    #[default]
+    None,
+    /// One buffer.
+    Buffer(Buffer),
+    /// One shared buffer.
+    Shared(SharedBuffer),
+    /// A gather or scatter list.
+    List(Vec<Buffer>),
+    /// A gather list of shared buffers.
+    SharedList(Vec<SharedBuffer>),
+    /// The library's own copy of a payload, which it never hands out.
+    #[doc(hidden)]
+    Copied(Vec<u8>),
+}
+
+/// What a Send or Write carries.
+///
+/// It converts from a [`Buffer`], a [`SharedBuffer`], a vector of either, a `Vec<u8>`, `Bytes` or
+/// `BytesMut`, all without a copy; and from a byte slice of up to [`MAX_COPIED`](Self::MAX_COPIED)
+/// bytes, which is copied as it is posted.
+#[derive(Debug)]
+pub struct Payload<'a> {
+    pub(crate) memory: Memory,
+    pub(crate) copied: &'a [u8],
+}
+
+/// Where a receive or Read puts its bytes.
+///
+/// It converts from a [`Buffer`], a vector of them, a `Vec<u8>` or a `BytesMut`.
+#[derive(Debug)]
+pub struct Sink(pub(crate) Memory);
+
+impl Memory {
+    /// The most buffers in a list.
+    pub const MAX_LIST: usize = 64;
+
+    /// The total length.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::List(list) => list.iter().map(|buffer| buffer.len()).sum(),
+            Self::SharedList(list) => list.iter().map(|buffer| buffer.len()).sum(),
+            _ => self.as_slice().map_or(0, <[u8]>::len),
+        }
+    }
+
+    /// Whether the total length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes, unless they are in a list.
+    #[inline]
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        match self {
+            Self::None => Some(&[]),
+            Self::Buffer(buffer) => Some(buffer),
+            Self::Shared(buffer) => Some(buffer),
+            Self::Copied(bytes) => Some(bytes),
+            Self::List(_) | Self::SharedList(_) => None,
+        }
+    }
+
+    /// The buffer, if this is one [`Buffer`].
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        let count = match self {
+            Self::List(list) => list.len(),
+            Self::SharedList(list) => list.len(),
+            _ => 0,
+        };
+        match count <= Self::MAX_LIST {
+            true => Ok(()),
+            false => Err(Error::Invalid("a list is limited to 64 buffers")),
+        }
+    }
+
+    /// Gives the buffers, in order, the lengths of a message of `len` bytes.
+    #[inline]
+    pub(crate) fn set_len(&mut self, mut len: usize) {
+        for buffer in self.buffers_mut() {
+            buffer.set_len(len.min(buffer.capacity()));
+            len -= buffer.len();
+        }
+    }
+
+    #[inline]
+    fn buffers_mut(&mut self) -> &mut [Buffer] {
+        match self {
+            Self::Buffer(buffer) => std::slice::from_mut(buffer),
+            Self::List(list) => list,
+            _ => &mut [],
+        }
+    }
+}
+
+impl Payload<'_> {
+    /// The longest slice that is copied as it is posted.
+    pub const MAX_COPIED: usize = 512;
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.memory.len() + self.copied.len()
+    }
+}
+
+impl Sink {
+    /// The memory, with each buffer as long as its capacity.
+    #[inline]
+    pub(crate) fn into_receive(mut self) -> Memory {
+        self.0.set_len(usize::MAX);
+        self.0
+    }
+}
+
+impl ddp::Source for Memory {
+    #[inline]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn piece(&self, offset: usize) -> &[u8] {
+        match self {
+            Self::List(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
+            Self::SharedList(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
+            _ => &self.as_slice().unwrap_or_default()[offset..],
+        }
+    }
+}
+
+impl ddp::Sink for Memory {
+    #[inline]
+    fn room(&self) -> usize {
+        match self {
+            Self::Buffer(_) | Self::List(_) => self.len(),
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    fn piece_mut(&mut self, offset: usize) -> &mut [u8] {
+        let buffers = self.buffers_mut();
+        locate(buffers, offset).map_or(&mut [], |(i, at)| &mut buffers[i][at..])
+    }
+}
+
+macro_rules! conversions {
+    ($($from:ty => $variant:ident $(, $sink:ident)?;)*) => {$(
+        impl From<$from> for Payload<'_> {
+            #[inline]
+            fn from(value: $from) -> Self {
+                Memory::$variant(value.into()).into()
+            }
+        }
+        $(impl From<$from> for $sink {
+            #[inline]
+            fn from(value: $from) -> Self {
+                Self(Memory::$variant(value.into()))
+            }
+        })?
+    )*};
+}
+
+conversions! {
+    Buffer => Buffer, Sink;
+    Vec<u8> => Buffer, Sink;
+    BytesMut => Buffer, Sink;
+    Vec<Buffer> => List, Sink;
+    SharedBuffer => Shared;
+    Bytes => Shared;
+    Vec<SharedBuffer> => SharedList;
+}
+
+impl From<Memory> for Payload<'_> {
+    #[inline]
+    fn from(memory: Memory) -> Self {
+        Self {
+            memory,
+            copied: &[],
+        }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline]
+    fn from(copied: &'a [u8]) -> Self {
+        Self {
+            memory: Memory::None,
+            copied,
+        }
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+/// The buffer that holds byte `offset` of a list, and the offset within it.
+#[inline]
+fn locate(list: &[impl Deref<Target = [u8]>], mut offset: usize) -> Option<(usize, usize)> {
+    for (index, buffer) in list.iter().enumerate() {
+        match offset.checked_sub(buffer.len()) {
+            Some(rest) => offset = rest,
+            None => return Some((index, offset)),
+        }
+    }
+    None
+}

@@ -1,0 +1,177 @@
+//! The ownership of raw memory, under every kind of buffer.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+
+/// A range of initialised bytes, and a share in keeping them alive.
+///
+/// A view does not know who else covers its range. The types built on it keep track of that.
+pub(super) struct View {
+    start: NonNull<u8>,
+    len: usize,
+    allocation: Arc<Allocation>,
+    /// Which of a pool's buffers this lies in.
+    slot: usize,
+}
+
+/// What is allocated and freed as one.
+pub(super) struct Allocation {
+    start: NonNull<u8>,
+    len: usize,
+    /// Never touched while a view exists.
+    owner: Box<dyn Any + Send>,
+    slots: Option<Slots>,
+}
+
+/// The division of a pool's allocation.
+struct Slots {
+    size: usize,
+    /// How many views lie in each slot.
+    views: Box<[AtomicUsize]>,
+    free: Mutex<Vec<usize>>,
+}
+
+// SAFETY: the pointer is to plain bytes, and `owner` is `Send`.
+unsafe impl Send for Allocation {}
+// SAFETY: `owner` is never reached through a shared reference.
+unsafe impl Sync for Allocation {}
+// SAFETY: a view is a pointer to plain bytes that `allocation` keeps alive on any thread.
+unsafe impl Send for View {}
+// SAFETY: a shared view only reads.
+unsafe impl Sync for View {}
+
+impl View {
+    /// # Safety
+    ///
+    /// `bytes` must stay initialised and in place until `owner` is dropped, wherever `owner` moves.
+    pub(super) unsafe fn new(bytes: NonNull<[u8]>, owner: Box<dyn Any + Send>) -> Self {
+        let (start, len) = (bytes.cast(), bytes.len());
+        Self {
+            start,
+            len,
+            allocation: Arc::new(Allocation {
+                start,
+                len,
+                owner,
+                slots: None,
+            }),
+            slot: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes. Whoever could change them holds `&mut` to the only view of this range.
+    #[inline]
+    pub(super) fn as_slice(&self) -> &[u8] {
+        // SAFETY: the range lies within the allocation, and `as_mut_slice` rules out a writer.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be writable, and no other view may overlap this one.
+    #[inline]
+    pub(super) unsafe fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the range lies within the allocation, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+
+    /// Keeps the bytes before `at`, and returns a view of the rest.
+    pub(super) fn split_off(&mut self, at: usize) -> Self {
+        assert!(at <= self.len, "split at {at} of {} bytes", self.len);
+        let mut rest = self.clone();
+        // SAFETY: `at` is within the range or at its end.
+        rest.start = unsafe { self.start.add(at) };
+        rest.len -= at;
+        self.len = at;
+        rest
+    }
+
+    /// The vector behind a view that is the only one and starts where the vector does.
+    pub(super) fn take_vec(&mut self) -> Option<Vec<u8>> {
+        let allocation = Arc::get_mut(&mut self.allocation).filter(|it| it.start == self.start)?;
+        let vec = std::mem::take(allocation.owner.downcast_mut::<Vec<u8>>()?);
+        (allocation.len, self.len) = (0, 0);
+        Some(vec)
+    }
+}
+
+impl Allocation {
+    /// `count` zeroed slots of `size` bytes.
+    pub(super) fn pool(count: usize, size: usize) -> Arc<Self> {
+        let len = count.checked_mul(size).expect("a pool that fits in memory");
+        let mut bytes = vec![0_u8; len];
+        let start = NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is not null");
+        let views = (0..count).map(|_| AtomicUsize::new(0)).collect();
+        let slots = Slots {
+            size,
+            views,
+            free: Mutex::new((0..count).rev().collect()),
+        };
+        Arc::new(Self {
+            start,
+            len,
+            owner: Box::new(bytes),
+            slots: Some(slots),
+        })
+    }
+
+    /// The only view of a free slot.
+    pub(super) fn take_slot(self: &Arc<Self>) -> Option<View> {
+        let slots = self.slots.as_ref()?;
+        let slot = slots.free.lock().pop()?;
+        slots.views[slot].store(1, Ordering::Relaxed);
+        // SAFETY: every slot lies within the allocation.
+        let start = unsafe { self.start.add(slot * slots.size) };
+        Some(View {
+            start,
+            len: slots.size,
+            allocation: self.clone(),
+            slot,
+        })
+    }
+
+    pub(super) fn free_slots(&self) -> usize {
+        self.slots
+            .as_ref()
+            .map_or(0, |slots| slots.free.lock().len())
+    }
+}
+
+impl Clone for View {
+    #[inline]
+    fn clone(&self) -> Self {
+        if let Some(slots) = &self.allocation.slots {
+            slots.views[self.slot].fetch_add(1, Ordering::Relaxed);
+        }
+        Self {
+            allocation: self.allocation.clone(),
+            ..*self
+        }
+    }
+}
+
+impl Drop for View {
+    #[inline]
+    fn drop(&mut self) {
+        // As in `Arc`: the last one out must see every other's use before the slot is reused.
+        if let Some(slots) = &self.allocation.slots
+            && slots.views[self.slot].fetch_sub(1, Ordering::AcqRel) == 1
+        {
+            slots.free.lock().push(self.slot);
+        }
+    }
+}

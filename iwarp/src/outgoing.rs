@@ -1,0 +1,163 @@
+//! The initiator's steps through startup.
+
+use std::{
+    net::{TcpStream, ToSocketAddrs},
+    ops::Deref,
+};
+
+use crate::{
+    CompletionQueue, Config, Connection, Error, Result,
+    engine::Milestone,
+    link::Step,
+    tcp::{self, Stream},
+};
+
+/// A connection whose Request has not been sent.
+///
+/// It derefs to the [`Connection`], so receives and other work can be posted, and memory exposed
+/// for the private data, before the peer knows of it. If startup fails, they complete with its
+/// error.
+///
+/// ```no_run
+/// use iwarp::{Buffer, CompletionQueue, Config, Outgoing};
+///
+/// let queue = CompletionQueue::new()?;
+/// let outgoing = Outgoing::new("localhost:7174", &queue, &Config::default())?;
+/// outgoing.receive(1, Buffer::zeroed(4096))?;
+/// let connection = outgoing.connect(b"private data")?;
+/// # Ok::<(), iwarp::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing is sent until it is told to connect"]
+pub struct Outgoing(Connection);
+
+/// A connection that has the Reply, and holds whatever came behind it.
+///
+/// It derefs to the [`Connection`]: read the private data, post receives and set Read limits. Then
+/// [`confirm`](Self::confirm), or drop it to walk away.
+#[derive(Debug)]
+#[must_use = "dropping it aborts the connection"]
+pub struct Replied(Connection);
+
+impl Outgoing {
+    /// Prepares a connection. A host name is resolved here, which blocks; its addresses are later
+    /// tried in order.
+    pub fn new(
+        address: impl ToSocketAddrs,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        let addresses = address
+            .to_socket_addrs()
+            .map_err(|cause| Error::io("resolving the address", cause))?;
+        Self::over(tcp::Origin::dial(addresses.collect())?, queue, config)
+    }
+
+    /// Prepares to begin MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3).
+    /// `unread` is what the application has read from it beyond its own protocol.
+    pub fn from_stream(
+        stream: TcpStream,
+        unread: &[u8],
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::over(
+            tcp::Origin::Initiate(Stream::adopt(stream, config)?, unread.to_vec()),
+            queue,
+            config,
+        )
+    }
+
+    /// Sends the Request, and waits for the Reply.
+    ///
+    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251.
+    pub fn connect(self, private_data: &[u8]) -> Result<Connection> {
+        let connection = self.start(private_data)?;
+        replied(connection.wait_for(Milestone::Replied, None), &connection)?;
+        Ok(connection)
+    }
+
+    /// Sends the Request, and returns at once. Posted work leaves when the Reply is in, and
+    /// [`Connection::watch`] reports how startup ends.
+    pub fn start(self, private_data: &[u8]) -> Result<Connection> {
+        self.0.start(Step::Connect {
+            private_data,
+            pause: false,
+        })?;
+        Ok(self.0)
+    }
+
+    /// Like [`connect`](Self::connect), but stops after the Reply, for a ULP whose receives or Read
+    /// limits depend on the private data in it.
+    pub fn request(self, private_data: &[u8]) -> Result<Replied> {
+        self.0.start(Step::Connect {
+            private_data,
+            pause: true,
+        })?;
+        self.0.wait_for(Milestone::Replied, None)?;
+        Ok(Replied(self.0))
+    }
+
+    /// [`connect`](Self::connect) on tokio. Dropping the future closes the connection.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_async(self, private_data: &[u8]) -> Result<Connection> {
+        let connection = self.start(private_data)?;
+        replied(
+            connection.wait_for_async(Milestone::Replied).await,
+            &connection,
+        )?;
+        Ok(connection)
+    }
+
+    /// [`request`](Self::request) on tokio. Dropping the future aborts the connection.
+    #[cfg(feature = "tokio")]
+    pub async fn request_async(self, private_data: &[u8]) -> Result<Replied> {
+        self.0.start(Step::Connect {
+            private_data,
+            pause: true,
+        })?;
+        self.0.wait_for_async(Milestone::Replied).await?;
+        Ok(Replied(self.0))
+    }
+
+    pub(crate) fn over(
+        origin: tcp::Origin,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        tcp::open(origin, queue, config).map(Self)
+    }
+}
+
+impl Replied {
+    /// Sends the RTR and any posted work, and delivers what was held.
+    pub fn confirm(self) -> Result<Connection> {
+        self.0.start(Step::Confirm)?;
+        Ok(self.0)
+    }
+}
+
+impl Deref for Outgoing {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.0
+    }
+}
+
+impl Deref for Replied {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.0
+    }
+}
+
+/// A connection that failed only after it had carried traffic did connect, however late the caller
+/// woke: the completions tell the rest.
+fn replied(result: Result<()>, connection: &Connection) -> Result<()> {
+    result.or_else(|error| match connection.counters().messages_received {
+        0 => Err(error),
+        _ => Ok(()),
+    })
+}

@@ -1,0 +1,441 @@
+//! One connection of the TCP back end, as the engine sees it.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use iwarp_rdmap::{self as rdmap, Refused};
+use parking_lot::Mutex;
+use socket2::SockRef;
+
+use super::{Greeted, Stream, stream::tune, transfer::Readiness};
+use crate::{
+    Access, Completion, CompletionQueue, Config, Connection, Error, Kind, Memory, Outcome,
+    PostError, Refusal, Rejection, RemoteBuffer, Result, Stag, State, Wait,
+    link::{Context, Details, Link, Status, Step},
+    memory::Region,
+};
+
+/// Where a connection's stream comes from.
+pub(crate) enum Origin {
+    /// From connecting to the first of these that answers. Never empty.
+    Dial(Vec<SocketAddr>),
+    /// From the application, with what it has read too far.
+    Initiate(Stream, Vec<u8>),
+    Respond(Box<Greeted>),
+}
+
+pub(super) struct TcpLink {
+    pub(super) core: rdmap::Connection<Memory, Region>,
+    /// Absent before dialling and once finished.
+    pub(super) stream: Option<Stream>,
+    pub(super) ready: Readiness,
+    /// Present until the Reply is in.
+    dial: Option<Box<Dial>>,
+    /// What came before the link did, until startup lets it be looked at.
+    unread: Vec<u8>,
+    pub(super) peer: SocketAddr,
+    local: Option<SocketAddr>,
+    error: Option<Error>,
+    send_depth: usize,
+    /// Zero with a shared receive queue.
+    receive_depth: usize,
+}
+
+struct Dial {
+    /// The addresses not yet tried, last first.
+    others: Vec<SocketAddr>,
+    reconnect: bool,
+    peer_timeout: Duration,
+    /// The bytes that had been sent when the present socket was made.
+    sent_before: u64,
+    #[cfg(feature = "pcap")]
+    tap: Option<crate::Tap>,
+}
+
+impl Origin {
+    pub(crate) fn dial(addresses: Vec<SocketAddr>) -> Result<Self> {
+        match addresses.is_empty() {
+            true => Err(Error::Invalid("the name has no address")),
+            false => Ok(Self::Dial(addresses)),
+        }
+    }
+}
+
+/// Makes an idle connection on `queue`.
+pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> Result<Connection> {
+    let shared = config
+        .receive_queue
+        .as_ref()
+        .map(|shared| shared.source(queue))
+        .transpose()?;
+    Connection::new(queue, |cx| {
+        let mut link = TcpLink::new(origin, config, cx)
+            .map_err(|cause| Error::io("setting up a connection", cause))?;
+        if let Some(shared) = shared {
+            link.core.set_receive_source(Box::new(shared));
+            link.receive_depth = 0;
+        }
+        Ok(Box::new(link))
+    })
+}
+
+impl TcpLink {
+    fn new(origin: Origin, config: &Config, cx: &mut Context<'_>) -> io::Result<Self> {
+        let mut key = [0; 16];
+        match cx.io.clock() {
+            Some(clock) => key = clock.key(),
+            None => {
+                getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?
+            }
+        }
+        let protocol = config.protocol.clone();
+        let mut dial = None;
+        let (peer, stream, request, unread) = match origin {
+            Origin::Dial(mut addresses) => {
+                let peer = addresses.remove(0);
+                addresses.reverse();
+                dial = Some(Box::new(Dial {
+                    others: addresses,
+                    reconnect: config.reconnect,
+                    peer_timeout: config.peer_timeout,
+                    sent_before: 0,
+                    #[cfg(feature = "pcap")]
+                    tap: config.tap.clone(),
+                }));
+                (peer, None, None, Vec::new())
+            }
+            #[cfg_attr(not(feature = "pcap"), expect(unused_mut))]
+            Origin::Initiate(mut stream, unread) => {
+                #[cfg(feature = "pcap")]
+                stream.tap(config.tap.as_ref(), true, &unread);
+                (stream.peer, Some(stream), None, unread)
+            }
+            Origin::Respond(greeted) => {
+                let (stream, request, unread) = greeted.into_parts(config);
+                if let Some(socket) = stream.socket() {
+                    // The listener passed on its own, which this connection may have changed.
+                    if SockRef::from(socket).tcp_user_timeout()? != Some(config.peer_timeout) {
+                        tune(SockRef::from(socket), config.peer_timeout)?;
+                    }
+                }
+                (stream.peer, Some(stream), Some(request), unread)
+            }
+        };
+        stream
+            .as_ref()
+            .map(|stream| stream.register(cx.io, cx.token))
+            .transpose()?;
+        Ok(Self {
+            core: match request {
+                Some(request) => rdmap::Connection::responder(protocol, peer, key, request),
+                None => rdmap::Connection::initiator(protocol, peer, key),
+            },
+            local: stream.as_ref().and_then(Stream::local_addr),
+            stream,
+            ready: Readiness::default(),
+            dial,
+            unread,
+            peer,
+            error: None,
+            send_depth: config.send_depth,
+            receive_depth: config.receive_depth,
+        })
+    }
+
+    /// Starts a new TCP connection to `self.peer`, in place of any other.
+    fn connect(&mut self, cx: &mut Context<'_>) {
+        let Some(dial) = &mut self.dial else { return };
+        dial.sent_before = self.core.counters().bytes_sent;
+        self.ready = Readiness::default();
+        self.stream = None;
+        let stream = Stream::dial(self.peer, dial.peer_timeout);
+        match stream.and_then(|stream| stream.register(cx.io, cx.token).map(|()| stream)) {
+            Ok(stream) => {
+                self.local = stream.local_addr();
+                let _stream = self.stream.insert(stream);
+                #[cfg(feature = "pcap")]
+                _stream.tap(dial.tap.as_ref(), true, &[]);
+            }
+            Err(cause) => self.handle_end(Some(cause), cx),
+        }
+    }
+
+    /// Whether TCP has yet to take a byte, which it does once it is connected.
+    fn is_dialling(&self) -> bool {
+        self.dial
+            .as_ref()
+            .is_some_and(|dial| dial.sent_before == self.core.counters().bytes_sent)
+    }
+
+    /// Acts on the peer's FIN, or on the `cause` of the stream's failure.
+    #[cold]
+    pub(super) fn handle_end(&mut self, cause: Option<io::Error>, cx: &mut Context<'_>) {
+        let dialling = self.is_dialling();
+        if let Some(dial) = &mut self.dial {
+            if dialling && let Some(next) = dial.others.pop() {
+                self.peer = next;
+                self.core.set_peer(next);
+                return self.connect(cx);
+            }
+            if !dialling && dial.reconnect && self.core.fall_back() {
+                tracing::debug!(connection = %cx.id, "the Request was dropped: trying revision 1");
+                return self.connect(cx);
+            }
+        }
+        let Some(cause) = cause else {
+            return self.core.handle_eof();
+        };
+        if self.core.error().is_none() {
+            self.error = Some(self.network_error(cause));
+        }
+        self.core.handle_transport_error();
+    }
+
+    fn network_error(&self, cause: io::Error) -> Error {
+        let peer = self.peer;
+        match self.core.peer_frame() {
+            _ if self.is_dialling() => Error::io(format_args!("connecting to {peer}"), cause),
+            None => Error::io(format_args!("waiting for the MPA Reply from {peer}"), cause),
+            Some(_) => Error::io(format_args!("the connection to {peer} was lost"), cause),
+        }
+    }
+
+    /// The application's view of the state machine's `error`.
+    #[cold]
+    fn explain(&mut self, error: rdmap::Error, cx: &mut Context<'_>) -> Error {
+        match (error, self.core.peer_frame().cloned()) {
+            (rdmap::Error::Rejected, Some(reply)) => {
+                let stream = self.stream.take().and_then(|stream| {
+                    cx.io.deregister(stream.socket()?);
+                    stream.reclaim(self.core.take_unread())
+                });
+                Error::Rejected(Arc::new(Rejection {
+                    reply,
+                    stream: Mutex::new(stream),
+                }))
+            }
+            (rdmap::Error::TimedOut(Wait::Reply), _) if self.is_dialling() => {
+                self.network_error(io::ErrorKind::TimedOut.into())
+            }
+            _ => Error::from_core(error),
+        }
+    }
+
+    /// Hands the state machine's completions to the queue.
+    #[inline]
+    pub(super) fn complete(&mut self, cx: &mut Context<'_>) {
+        if let (None, Some(&error)) = (&self.error, self.core.error()) {
+            self.error = Some(self.explain(error, cx));
+        }
+        while let Some(done) = self.core.poll_completion() {
+            let rdmap::Completion {
+                id,
+                kind,
+                outcome,
+                buffer: mut memory,
+                signalled,
+            } = done;
+            let (result, len) = match outcome {
+                rdmap::Outcome::Done => (Ok(Outcome::Done), 0),
+                rdmap::Outcome::Fetched(value) => (Ok(Outcome::Fetched(value)), 0),
+                rdmap::Outcome::Received(it) => (Ok(Outcome::Received(it)), it.len as usize),
+                rdmap::Outcome::Closed => (Ok(Outcome::Closed), 0),
+                rdmap::Outcome::Flushed => (Err(self.error.clone().unwrap_or(Error::Aborted)), 0),
+            };
+            if kind == Kind::Receive {
+                memory.set_len(len);
+            }
+            cx.completions.push(
+                Completion {
+                    id,
+                    connection: cx.id,
+                    kind,
+                    result,
+                    memory,
+                },
+                signalled,
+            );
+        }
+    }
+
+    /// A refusal for a failed connection gives the cause of the failure.
+    #[cold]
+    fn refuse<M>(&self, Refused { reason, buffer }: Refused<M>) -> PostError<M> {
+        let cause = self.error.clone().filter(|_| reason == Refusal::Closed);
+        PostError {
+            error: cause.unwrap_or(reason.into()),
+            memory: buffer,
+        }
+    }
+
+    fn region(&mut self, stag: Stag) -> &mut Region {
+        self.core
+            .region_mut(stag)
+            .expect("a region outlives its handle")
+    }
+}
+
+impl Link for TcpLink {
+    fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
+        let started = match step {
+            Step::Connect {
+                private_data,
+                pause,
+            } => self.core.connect(private_data, pause),
+            Step::Confirm => self.core.confirm(),
+            Step::Accept { private_data } => self.core.accept(private_data),
+        };
+        started.map_err(|reason| self.error.clone().unwrap_or(reason.into()))?;
+        if self.stream.is_none() {
+            self.connect(cx);
+        }
+        // The startup frame goes first, so that nothing which is held can share its write.
+        if !matches!(step, Step::Confirm) {
+            self.flush(cx);
+        }
+        self.core
+            .handle_input(&std::mem::take(&mut self.unread), &mut cx.tcp.scratch);
+        self.flush(cx);
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
+        if self.core.queued().0 >= self.send_depth {
+            return Err(PostError {
+                error: Error::QueueFull,
+                memory: work.buffer,
+            });
+        }
+        self.core.post(work).map_err(|refused| self.refuse(refused))
+    }
+
+    #[inline]
+    fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError> {
+        if self.core.queued().1 >= self.receive_depth {
+            let error = match self.receive_depth {
+                0 => Error::Invalid("this connection has no receive queue of its own"),
+                _ => Error::QueueFull,
+            };
+            return Err(PostError { error, memory });
+        }
+        self.core
+            .post_receive(id, memory)
+            .map_err(|refused| self.refuse(refused))?;
+        self.ready.resumable = self.core.is_starved();
+        Ok(self.ready.resumable || matches!(self.core.state(), State::PeerClosed | State::Closed))
+    }
+
+    fn expose(
+        &mut self,
+        region: Region,
+        access: Access,
+        base: Option<u64>,
+    ) -> Result<RemoteBuffer, PostError<Region>> {
+        let (offset, len) = (base.unwrap_or(0), region.len() as u64);
+        let stag = self
+            .core
+            .expose(region, offset, access)
+            .map_err(|refused| self.refuse(refused))?;
+        Ok(RemoteBuffer { stag, offset, len })
+    }
+
+    fn revoke(&mut self, stag: Stag) -> Option<Region> {
+        self.core.revoke(stag)
+    }
+
+    fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.region(stag).read_at(offset, out)
+    }
+
+    fn write_at(&mut self, stag: Stag, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.region(stag).write_at(offset, bytes)
+    }
+
+    fn watch(&mut self, stag: Stag, id: u64) -> Result<()> {
+        Ok(self.core.watch(stag, id)?)
+    }
+
+    fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
+        self.core.set_read_limits(ird, ord);
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        self.core.close();
+    }
+
+    fn abort(&mut self) {
+        self.core.abort();
+    }
+
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        self.ready.note(event);
+    }
+
+    #[inline]
+    fn probe(&mut self) -> bool {
+        self.ready
+            .assume_input(self.stream.as_ref().is_some_and(|it| it.socket().is_none()))
+    }
+
+    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
+        self.core.handle_timeout(now, &mut cx.tcp.scratch);
+        self.flush(cx);
+    }
+
+    #[inline]
+    fn receive(&mut self, cx: &mut Context<'_>) {
+        self.read(cx);
+    }
+
+    #[inline]
+    fn flush(&mut self, cx: &mut Context<'_>) {
+        self.write(cx);
+    }
+
+    #[inline]
+    fn settle(&mut self, cx: &mut Context<'_>) -> Status {
+        if self.core.poll_shutdown()
+            && let Some(stream) = &mut self.stream
+        {
+            stream.shutdown();
+        }
+        self.complete(cx);
+        let (state, finished) = (self.core.state(), self.core.is_finished());
+        if self.dial.is_some() && !matches!(state, State::Idle | State::AwaitingReply) {
+            self.dial = None;
+        }
+        if finished {
+            // Closing alone would leave it registered if a forked child still shared it.
+            if let Some(socket) = self.stream.take().as_ref().and_then(Stream::socket) {
+                cx.io.deregister(socket);
+            }
+        }
+        Status {
+            state,
+            busy: self.is_busy(),
+            starved: self.core.is_starved(),
+            finished,
+            deadline: self.core.poll_timeout(|| cx.io.now()),
+        }
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.error.clone()
+    }
+
+    fn details(&self) -> Details<'_> {
+        Details {
+            local: self.local,
+            peer: self.peer,
+            peer_frame: self.core.peer_frame(),
+            negotiated: self.core.negotiated(),
+            counters: self.core.counters(),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The software back end: the RDMAP state machine over a kernel TCP socket.
+
+mod acceptor;
+mod greeting;
+mod link;
+mod stream;
+mod transfer;
+
+pub(crate) use acceptor::Acceptor;
+pub(crate) use greeting::{Greeted, Greeting};
+pub(crate) use link::{Origin, open};
+pub use stream::Reclaimed;
+pub(crate) use stream::Stream;
+pub(crate) use transfer::Workspace;

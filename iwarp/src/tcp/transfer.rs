@@ -1,0 +1,147 @@
+//! Moving bytes between the socket and the state machine.
+
+use std::io;
+
+use iwarp_rdmap::Scratch;
+
+use super::link::TcpLink;
+use crate::link::Context;
+
+/// The working memory of one engine, lent to the connection whose turn it is.
+#[derive(Default)]
+pub(crate) struct Workspace {
+    pub(super) scratch: Scratch,
+    /// Input is verified here before any of it is placed.
+    staging: Vec<u8>,
+}
+
+/// What is known of an edge-triggered socket.
+pub(super) struct Readiness {
+    readable: bool,
+    writable: bool,
+    /// A FIN or an error may lie behind the data, so a short read does not mean that all is read.
+    may_end: bool,
+    /// A receive has been posted for input that is held.
+    pub(super) resumable: bool,
+    /// Bytes to send before the segment size is looked up again.
+    until_mss: usize,
+    mss_interval: usize,
+}
+
+const STAGING: usize = 256 * 1024;
+
+/// How many reads, and how many writes, one connection gets before the others have their turn.
+const CALLS_PER_TURN: usize = 4;
+
+/// The kernel raises the segment size as the peer's window opens, and lowers it with the path MTU.
+/// So it is looked up often at first, and then at this interval.
+const MSS_INTERVAL: usize = 4 << 20;
+
+impl Default for Readiness {
+    fn default() -> Self {
+        Self {
+            readable: false,
+            writable: true,
+            may_end: false,
+            resumable: false,
+            until_mss: 0,
+            mss_interval: 4096,
+        }
+    }
+}
+
+impl Readiness {
+    pub(super) fn note(&mut self, event: &mio::event::Event) {
+        self.may_end |= event.is_read_closed() || event.is_error();
+        self.readable |= event.is_readable() || self.may_end;
+        self.writable |= event.is_writable() || event.is_error();
+    }
+
+    /// Gives whether no event is needed besides.
+    #[inline]
+    pub(super) fn assume_input(&mut self, simulated: bool) -> bool {
+        (self.readable, self.may_end) = (true, true);
+        self.writable |= simulated;
+        self.writable
+    }
+}
+
+impl TcpLink {
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        self.stream.is_some()
+            && (self.ready.resumable
+                || self.ready.readable && self.core.wants_input()
+                || self.ready.writable && self.core.wants_transmit())
+    }
+
+    #[inline]
+    pub(super) fn read(&mut self, cx: &mut Context<'_>) {
+        self.ready.resumable = false;
+        if self.core.is_starved() {
+            self.core.handle_input(&[], &mut cx.tcp.scratch);
+        }
+        for _ in 0..CALLS_PER_TURN {
+            if !self.ready.readable || !self.core.wants_input() {
+                return;
+            }
+            match self.read_once(cx) {
+                Ok(Some(0)) => return self.handle_end(None, cx),
+                Ok(Some(STAGING)) => {}
+                // The application hears of this before the next read, which would likely be empty.
+                Ok(Some(_)) => return self.ready.readable = self.ready.may_end,
+                Ok(None) => (self.ready.readable, self.ready.may_end) = (false, false),
+                Err(cause) => return self.handle_end(Some(cause), cx),
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, cx: &mut Context<'_>) {
+        for _ in 0..CALLS_PER_TURN {
+            let Some(stream) = &mut self.stream else {
+                return;
+            };
+            if !self.ready.writable || !self.core.wants_transmit() {
+                return;
+            }
+            if self.ready.until_mss == 0 && self.core.negotiated().is_some() {
+                stream.mss().inspect(|&mss| self.core.set_emss(mss));
+                self.ready.until_mss = self.ready.mss_interval;
+                self.ready.mss_interval = (2 * self.ready.mss_interval).min(MSS_INTERVAL);
+            }
+            let mut written = Ok(0);
+            self.ready.writable = self.core.poll_transmit(&mut cx.tcp.scratch, |slices| {
+                written = stream.write(slices);
+                *written.as_ref().unwrap_or(&0)
+            });
+            match written {
+                Ok(len) => self.ready.until_mss = self.ready.until_mss.saturating_sub(len),
+                Err(cause) => self.handle_write_error(cause, cx),
+            }
+        }
+    }
+
+    #[inline]
+    fn read_once(&mut self, cx: &mut Context<'_>) -> io::Result<Option<usize>> {
+        let Workspace { scratch, staging } = cx.tcp;
+        if staging.is_empty() {
+            *staging = vec![0; STAGING];
+        }
+        let len = self
+            .stream
+            .as_mut()
+            .map_or(Ok(None), |stream| stream.read(staging))?;
+        if let Some(len) = len {
+            self.core.handle_input(&staging[..len], scratch);
+        }
+        Ok(len)
+    }
+
+    /// A peer that reset the connection may have said why first, so what it sent is read.
+    #[cold]
+    fn handle_write_error(&mut self, cause: io::Error, cx: &mut Context<'_>) {
+        while self.core.wants_input() && matches!(self.read_once(cx), Ok(Some(1..))) {}
+        self.handle_end(Some(cause), cx);
+    }
+}
