@@ -22,7 +22,7 @@ use crate::{Error, Result};
 /// The bytes are those of the stream. The Ethernet, IP and TCP headers around them are made up,
 /// with one startup frame or FPDU to a packet, which is how Wireshark decodes iWARP best.
 #[derive(Clone)]
-pub struct Tap(Arc<Mutex<Result<PcapWriter<Box<dyn Write + Send>>>>>);
+pub struct Tap(Arc<Mutex<Result<Writer>>>);
 
 /// One TCP conversation in a [`Tap`].
 pub struct Flow {
@@ -39,6 +39,8 @@ pub enum Direction {
     /// To the local end.
     Received,
 }
+
+type Writer = PcapWriter<Box<dyn Write + Send>>;
 
 struct Half {
     source: SocketAddr,

@@ -94,7 +94,7 @@ impl<'a> Work<'a> {
                 "an atomic needs 8 bytes of the remote buffer",
             )
             .require(
-                target.offset % 8 == 0,
+                target.offset.is_multiple_of(8),
                 "the target of an atomic must be aligned to 8 bytes",
             )
     }

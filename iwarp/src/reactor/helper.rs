@@ -80,7 +80,7 @@ impl<S: Driven> Reactor<S> {
                 let in_charge = locked.poller.is_some();
                 if in_charge {
                     locked.take_events();
-locked.run();
+                    locked.run();
                 }
                 if locked.abandoned && locked.state.is_drained() {
                     return;

@@ -1,0 +1,157 @@
+//! The options that `ping` and `perf` share: which end to be, and how to connect.
+
+use std::{
+    io::{self, Write},
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use iwarp::{Config, Listener, Nudge, Revision, RtrSet, Tap, policy};
+
+#[derive(clap::Args)]
+pub(crate) struct Endpoint {
+    /// Be the server. With neither -s nor -c, both ends run on loopback
+    #[arg(short, long, conflicts_with = "client")]
+    pub(crate) server: bool,
+    /// Be the client
+    #[arg(short, long)]
+    pub(crate) client: bool,
+    /// The address or host name to listen on or connect to [default: loopback]
+    #[arg(short, long)]
+    address: Option<String>,
+    /// The TCP port [default: 7174, or any when running both ends]
+    #[arg(short, long)]
+    port: Option<u16>,
+
+    /// Ask the peer for MPA markers
+    #[arg(long, help_heading = CONNECTION)]
+    markers: bool,
+    /// Do not ask for CRCs. They are still on if the peer asks
+    #[arg(long, help_heading = CONNECTION)]
+    no_crc: bool,
+    /// The MPA revision to send, and the highest to accept
+    #[arg(long, value_name = "1|2", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=2), help_heading = CONNECTION)]
+    mpa_rev: u8,
+    /// What becomes of the rule that a responder must not send first
+    #[arg(long, value_enum, default_value_t = Policy::Tolerant, help_heading = CONNECTION)]
+    policy: Policy,
+    /// The ready-to-receive message that a client offers
+    #[arg(long, value_enum, default_value_t = Rtr::Read, help_heading = CONNECTION)]
+    rtr: Rtr,
+    /// Send no empty Writes to a server that stays silent after startup
+    #[arg(long, help_heading = CONNECTION)]
+    no_nudge: bool,
+    /// Record the traffic for Wireshark (the client's, when running both ends)
+    #[arg(long, value_name = "FILE", help_heading = CONNECTION)]
+    pcap: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Policy {
+    /// Hold our sends, and fail a peer that sends early
+    Strict,
+    /// Hold our sends, and accept the peer's
+    Tolerant,
+    /// Send with the Reply
+    Early,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Rtr {
+    None,
+    Send,
+    Write,
+    Read,
+}
+
+const CONNECTION: &str = "Connection";
+const LOOPBACK: &str = "127.0.0.1";
+
+impl Endpoint {
+    /// Calls `run` with the settings of the end that was asked for, and sees the capture through.
+    pub(crate) fn with_config<T>(&self, run: impl FnOnce(&Config) -> Result<T>) -> Result<T> {
+        let Some(path) = &self.pcap else {
+            return run(&self.untapped());
+        };
+        let tap = Tap::create(path)?;
+        let value = run(&self.untapped().tap(&tap))?;
+        tap.check()?;
+        Ok(value)
+    }
+
+    /// Where a client connects to.
+    pub(crate) fn target(&self) -> Result<Vec<SocketAddr>> {
+        self.resolve(iwarp_conformance::rping::PORT)
+    }
+
+    /// Listens as a server, and says where.
+    pub(crate) fn listen(&self, config: &Config) -> Result<Listener> {
+        let listener = Listener::bind(&self.target()?[..], config)?;
+        let hint = self
+            .address
+            .as_ref()
+            .map_or(" (loopback only: -a chooses another address)", |_| "");
+        writeln!(io::stdout(), "listening on {}{hint}", listener.local_addr())?;
+        Ok(listener)
+    }
+
+    /// Listens for this process's own client.
+    pub(crate) fn listen_privately(&self) -> Result<Listener> {
+        Ok(Listener::bind(&self.resolve(0)?[..], &self.untapped())?)
+    }
+
+    fn resolve(&self, default_port: u16) -> Result<Vec<SocketAddr>> {
+        let host = self
+            .address
+            .as_deref()
+            .unwrap_or(LOOPBACK)
+            .trim_matches(['[', ']']);
+        let addresses = (host, self.port.unwrap_or(default_port)).to_socket_addrs();
+        Ok(addresses
+            .with_context(|| format!("resolving {host:?}"))?
+            .collect())
+    }
+
+    fn untapped(&self) -> Config {
+        let config = Config::default()
+            .markers(self.markers)
+            .crc(!self.no_crc)
+            .revision(if self.mpa_rev == 1 {
+                Revision::One
+            } else {
+                Revision::Two
+            })
+            .nudge(if self.no_nudge {
+                Nudge::OFF
+            } else {
+                Nudge::default()
+            })
+            .rtr(match self.rtr {
+                Rtr::None => RtrSet::empty(),
+                Rtr::Send => RtrSet::SEND,
+                Rtr::Write => RtrSet::WRITE,
+                Rtr::Read => RtrSet::READ,
+            });
+        match self.policy {
+            Policy::Strict => config.policy(policy::Strict),
+            Policy::Tolerant => config.policy(policy::Tolerant),
+            Policy::Early => config.policy(policy::Early),
+        }
+    }
+}
+
+/// Reads a size such as `64`, `64K` or `1MiB`. As in perftest, a bare `K`, `M` or `G` is binary.
+pub(crate) fn size(text: &str) -> Result<usize, String> {
+    let binary = if text.ends_with(['k', 'K', 'm', 'M', 'g', 'G']) {
+        "iB"
+    } else {
+        ""
+    };
+    let size = format!("{text}{binary}").parse::<ByteSize>();
+    size.ok()
+        .and_then(|size| size.0.try_into().ok())
+        .ok_or("not a size such as 64, 64K or 1MiB".into())
+}

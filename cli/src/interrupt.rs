@@ -1,0 +1,36 @@
+//! Ctrl-C: the first ends a run with its summary, and a second ends the process.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use iwarp::{Incoming, Listener};
+
+pub(crate) static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// How often a wait looks for an interrupt.
+pub(crate) const GLANCE: Duration = Duration::from_millis(200);
+
+pub(crate) fn catch() -> anyhow::Result<()> {
+    Ok(ctrlc::set_handler(|| {
+        if INTERRUPTED.swap(true, Ordering::Relaxed) {
+            std::process::exit(130);
+        }
+    })?)
+}
+
+pub(crate) fn happened() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}
+
+/// The next Request, or `None` on an interrupt.
+pub(crate) fn accept(listener: &Listener) -> iwarp::Result<Option<Incoming>> {
+    while !happened() {
+        match listener.accept_timeout(GLANCE) {
+            Err(error) if error.is_elapsed() => {}
+            other => return other.map(Some),
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,155 @@
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use iwarp::{
+    Access, Buffer, Completion, CompletionQueue, Connection, Exposed, Incoming, Kind, Outcome,
+    RemoteBuffer, Work,
+};
+
+use super::{BAD, CREDIT, GOOD, Op, Party, Plan, Rally, contents, pattern};
+
+/// The end that is written to, read from or sent to.
+pub struct Server {
+    connection: Connection,
+    plan: Plan,
+    region: Exposed,
+    /// The client's region.
+    remote: RemoteBuffer,
+    rally: Option<Rally>,
+    /// The latest Send, held back from the receive queue to be checked at the end.
+    latest: Option<Buffer>,
+    /// Sends taken since the last credit.
+    taken: usize,
+    verdict: Option<bool>,
+    closed: bool,
+    stopped: bool,
+}
+
+impl Server {
+    /// Accepts a client, or rejects it with the reason.
+    pub fn accept(incoming: Incoming, queue: &CompletionQueue) -> Result<Self> {
+        let (plan, remote) = match Plan::decode(incoming.private_data()) {
+            Ok(decoded) => decoded,
+            Err(error) => {
+                incoming.reject(error.to_string().as_bytes())?;
+                return Err(error);
+            }
+        };
+        let accepting = incoming
+            .configure(|config| plan.configure(config))
+            .prepare(queue)?;
+        let region = match plan.op {
+            Op::Send => accepting.expose(Buffer::zeroed(1), Access::READ),
+            Op::Write => accepting.expose(Buffer::zeroed(plan.size), Access::WRITE),
+            Op::Read => accepting.expose(pattern(plan.size).into(), Access::READ),
+        }?;
+        // Beyond the window, one is held back and one is for the client's last word.
+        for _ in 0..plan.receives() + 2 {
+            accepting.receive(
+                0,
+                Buffer::zeroed(if plan.op == Op::Send { plan.size } else { 1 }),
+            )?;
+        }
+        Ok(Self {
+            connection: accepting.accept(&region.remote().to_bytes())?,
+            plan,
+            region,
+            remote,
+            rally: (plan.latency && plan.op == Op::Write).then(|| Rally::new(plan.size)),
+            latest: None,
+            taken: 0,
+            verdict: None,
+            closed: false,
+            stopped: false,
+        })
+    }
+
+    /// Closes the connection. Gives whether the client has no more runs to come.
+    pub fn finish(self) -> Result<bool> {
+        if self.stopped {
+            self.connection.abort();
+            return Ok(true);
+        }
+        self.connection.close()?;
+        let good = self
+            .verdict
+            .context("the client closed the connection during the run")?;
+        ensure!(good, "the data that came from the client is wrong");
+        Ok(!self.plan.more)
+    }
+
+    fn judge(&mut self) -> Result<()> {
+        let expected = pattern(self.plan.size);
+        let good = match (self.plan.op, &self.rally) {
+            (_, Some(rally)) => rally.holds_a_ball(&self.region)?,
+            (Op::Write, _) => contents(&self.region)? == expected,
+            (Op::Send, _) if !self.plan.latency => self.latest.as_deref() == Some(&expected),
+            // What is read or echoed is the client's to check.
+            _ => true,
+        };
+        self.verdict = Some(good);
+        Ok(self
+            .connection
+            .post(Work::send(0, if good { &GOOD[..] } else { &BAD }).unsignalled())?)
+    }
+
+    #[inline]
+    fn handle_data(&mut self, message: Buffer) -> Result<()> {
+        if self.plan.latency {
+            return Ok(self.connection.send(0, message)?);
+        }
+        if let Some(older) = self.latest.replace(message) {
+            self.connection.receive(0, older)?;
+        }
+        self.taken += 1;
+        if self.taken == self.plan.grant() {
+            self.taken = 0;
+            self.connection
+                .post_all([Work::send(0, &CREDIT).unsignalled()])?;
+        }
+        Ok(())
+    }
+}
+
+impl Party for Server {
+    #[inline]
+    fn handle(&mut self, completion: Completion) -> Result<()> {
+        match (
+            completion.kind,
+            completion.result?,
+            completion.memory.into_buffer(),
+        ) {
+            (_, Outcome::Closed, _) => self.closed = true,
+            (Kind::Receive, _, Some(message)) if message.is_empty() => self.judge()?,
+            (Kind::Receive, _, Some(message)) => self.handle_data(message)?,
+            (Kind::Send, _, Some(echoed)) => self.connection.receive(0, echoed)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        if let Some(rally) = &mut self.rally
+            && rally.has_landed(&self.region)?
+        {
+            self.connection
+                .write(0, rally.ball().clone(), self.remote)?;
+            rally.played += 1;
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) {
+        self.stopped = true;
+    }
+
+    fn is_done(&self) -> bool {
+        self.closed || self.stopped
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Server").field(&self.plan).finish()
+    }
+}
