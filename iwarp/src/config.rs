@@ -2,7 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use iwarp_rdmap as rdmap;
 
-use crate::{Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolicy};
+use crate::{Backend, Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolicy};
 
 /// The settings of a connection, or of all those that a listener accepts.
 ///
@@ -16,6 +16,8 @@ use crate::{Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolicy};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
+    pub(crate) backend: Backend,
+    pub(crate) software_devices: bool,
     pub(crate) protocol: rdmap::Config,
     pub(crate) reconnect: bool,
     pub(crate) peer_timeout: Duration,
@@ -28,6 +30,18 @@ pub struct Config {
 }
 
 impl Config {
+    /// Which implementation to use. Default: [`Backend::Auto`].
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = backend;
+        self
+    }
+
+    /// Whether [`Backend::Auto`] may choose a software device, such as Linux siw. Default: no.
+    pub fn software_devices(mut self, allow: bool) -> Self {
+        self.software_devices = allow;
+        self
+    }
+
     /// The MPA revision that an initiator sends, and the highest that a responder takes.
     /// Default: 2.
     pub fn revision(mut self, revision: Revision) -> Self {
@@ -145,6 +159,8 @@ impl Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            backend: Backend::Auto,
+            software_devices: false,
             protocol: rdmap::Config::default(),
             reconnect: true,
             peer_timeout: Duration::from_secs(30),

@@ -7,8 +7,9 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    Access, CompletionQueue, Config, ConnectionId, Counters, Error, Exposable, Exposed, Frame,
-    Memory, Negotiated, Outgoing, Payload, PostError, RemoteBuffer, Result, Sink, State, Work,
+    Access, Backend, Capabilities, CompletionQueue, Config, ConnectionId, Counters, Error,
+    Exposable, Exposed, Frame, Memory, Negotiated, Outgoing, Payload, PostError, Reason,
+    RemoteBuffer, Result, Sink, State, Work,
     engine::{Handle, Milestone},
     link::{Context, Link, Step},
 };
@@ -27,6 +28,7 @@ use crate::{
 pub struct Connection {
     handle: Handle,
     id: ConnectionId,
+    reason: Reason,
 }
 
 /// A change in a connection that can be [watched](Connection::watch) for.
@@ -193,6 +195,24 @@ impl Connection {
         self.id
     }
 
+    /// Which back end carries the connection: never [`Backend::Auto`].
+    pub fn backend(&self) -> Backend {
+        match self.handle.with_link(|link| link.is_offloaded()) {
+            true => Backend::Rnic,
+            false => Backend::Tcp,
+        }
+    }
+
+    /// Why it is that one.
+    pub fn backend_reason(&self) -> &Reason {
+        &self.reason
+    }
+
+    /// What that back end can do.
+    pub fn capabilities(&self) -> Capabilities {
+        self.handle.with_link(|link| link.capabilities())
+    }
+
     /// Where the connection stands.
     pub fn state(&self) -> State {
         self.handle.with(|engine, _, key| engine.state(key))
@@ -240,7 +260,16 @@ impl Connection {
         queue: &CompletionQueue,
         make: impl FnOnce(&mut Context<'_>) -> Result<Box<dyn Link>>,
     ) -> Result<Self> {
-        Handle::new(queue, make).map(|(handle, id)| Self { handle, id })
+        Handle::new(queue, make).map(|(handle, id)| Self {
+            handle,
+            id,
+            reason: Reason::Configured,
+        })
+    }
+
+    pub(crate) fn because(mut self, reason: Reason) -> Self {
+        self.reason = reason;
+        self
     }
 
     pub(crate) fn start(&self, step: Step<'_>) -> Result<()> {

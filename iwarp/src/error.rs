@@ -3,7 +3,7 @@ use std::{fmt, io, sync::Arc};
 use iwarp_rdmap as rdmap;
 use parking_lot::Mutex;
 
-use crate::{Fault, Frame, Memory, Reclaimed, Refusal, Terminate, TerminateCode, Wait};
+use crate::{Fault, Frame, Memory, Reason, Reclaimed, Refusal, Terminate, TerminateCode, Wait};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -45,6 +45,15 @@ pub enum Error {
     /// An argument is wrong.
     #[error("{0}")]
     Invalid(&'static str),
+    /// [`Backend::Rnic`](crate::Backend::Rnic) was asked for, and cannot be had.
+    #[error("cannot offload: {0}")]
+    NoOffload(Reason),
+    /// The connection's device lacks this. See [`Capabilities`](crate::Capabilities).
+    #[error("the device does not support {0}: use the TCP back end")]
+    Unsupported(&'static str),
+    /// An RDMA device or its libraries failed.
+    #[error("{0}")]
+    Device(Arc<str>),
     /// A system call failed.
     #[error("{action}: {cause}")]
     Io {
@@ -99,6 +108,7 @@ impl Error {
             | Self::Rejected(_)
             | Self::TimedOut(_)
             | Self::Cut(_) => Blame::Peer,
+            Self::Device(_) => Blame::Device,
             Self::Io { cause, .. } => match cause.kind() {
                 ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe => Blame::Peer,
                 TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => Blame::Network,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    CompletionQueue, Config, Connection, Frame, Reclaimed, Result,
+    Backend, Capabilities, CompletionQueue, Config, Connection, Frame, Reason, Reclaimed, Result,
     link::Step,
     policy::StartupPolicy,
     tcp::{self, Greeted, Greeting, Stream},
@@ -18,6 +18,7 @@ use crate::{
 pub struct Incoming {
     greeted: Box<Greeted>,
     config: Config,
+    reason: Reason,
 }
 
 /// A connection whose Reply has not been sent.
@@ -52,6 +53,21 @@ impl Incoming {
         &self.request().private_data
     }
 
+    /// The back end that the Request came to, and that the connection will have.
+    pub fn backend(&self) -> Backend {
+        Backend::Tcp
+    }
+
+    /// Why it is that one.
+    pub fn backend_reason(&self) -> &Reason {
+        &self.reason
+    }
+
+    /// What that back end can do.
+    pub fn capabilities(&self) -> Capabilities {
+        Capabilities::TCP
+    }
+
     /// Changes the listener's settings for this connection alone.
     pub fn configure(mut self, change: impl FnOnce(Config) -> Config) -> Self {
         self.config = change(self.config);
@@ -65,7 +81,8 @@ impl Incoming {
 
     /// Makes the connection, on `queue`, without answering yet.
     pub fn prepare(self, queue: &CompletionQueue) -> Result<Accepting> {
-        tcp::open(tcp::Origin::Respond(self.greeted), queue, &self.config).map(Accepting)
+        let connection = tcp::open(tcp::Origin::Respond(self.greeted), queue, &self.config)?;
+        Ok(Accepting(connection.because(self.reason)))
     }
 
     /// Accepts with nothing posted. A ULP whose initiator sends first should
@@ -84,6 +101,7 @@ impl Incoming {
         Self {
             greeted: Box::new(greeted),
             config: config.clone(),
+            reason: Reason::Configured,
         }
     }
 }

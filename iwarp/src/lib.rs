@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod backend;
 mod completion;
 mod config;
 mod connection;
@@ -19,6 +20,7 @@ mod tap;
 mod tcp;
 mod work;
 
+pub use backend::{Backend, Capabilities, Reason};
 pub use completion::{Completion, ConnectionId, Outcome};
 pub use config::Config;
 pub use connection::{Connection, Event};

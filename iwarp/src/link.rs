@@ -6,8 +6,8 @@ use iwarp_rdmap as rdmap;
 use mio::Token;
 
 use crate::{
-    Access, Completion, ConnectionId, Counters, Error, Frame, Memory, Negotiated, PostError,
-    RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io, tcp,
+    Access, Capabilities, Completion, ConnectionId, Counters, Error, Frame, Memory, Negotiated,
+    PostError, RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io, tcp,
 };
 
 /// One connection of one back end. No method blocks.
@@ -65,6 +65,15 @@ pub(crate) trait Link: Send {
     fn error(&self) -> Option<Error>;
 
     fn details(&self) -> Details<'_>;
+
+    /// Whether a device does the work, so that looking for completions takes no system call.
+    fn is_offloaded(&self) -> bool {
+        false
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::TCP
+    }
 }
 
 /// A step of startup that the application takes.

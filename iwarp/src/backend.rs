@@ -1,0 +1,119 @@
+//! Which implementation carries a connection, why, and what it can do.
+
+use std::{fmt, net::IpAddr, sync::Arc};
+
+use iwarp_rdmap::mpa::MAX_PRIVATE_DATA;
+
+use crate::{Error, Memory};
+
+/// An implementation of iWARP. Either kind can talk to the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Backend {
+    /// [`Rnic`](Self::Rnic) where the route is on an iWARP card that can do what was asked, and
+    /// otherwise [`Tcp`](Self::Tcp). No connection reports this.
+    #[default]
+    Auto,
+    /// This crate's own protocol code, over a kernel TCP socket.
+    Tcp,
+    /// An iWARP device, through libibverbs and librdmacm. Asked for by name, it takes a software
+    /// device too.
+    Rnic,
+}
+
+/// What a connection's back end can do. TCP can do all of it.
+///
+/// A call that needs what is missing fails with [`Error::Unsupported`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// A responder can send with its Reply, and an initiator can take that.
+    pub early_fpdus: bool,
+    /// [`Exposed::watch`](crate::Exposed::watch) works.
+    pub memory_watches: bool,
+    /// Atomics can be posted and served. A device takes no masks.
+    pub atomics: bool,
+    /// Immediate Data can be sent and received. A device carries only 32 bits of it.
+    pub immediate_data: bool,
+    /// [`Connection::expose_at`](crate::Connection::expose_at) works.
+    pub chosen_offsets: bool,
+    /// A receive tells which STag its message invalidated.
+    pub reports_invalidation: bool,
+    /// A receive tells whether its message was solicited. If not, every message counts as such.
+    pub reports_solicited: bool,
+    /// Every Terminate, sent or received, fails the connection with its code. If not, one may look
+    /// like a clean close.
+    pub reports_terminate: bool,
+    /// The startup frames are seen as they were sent. If not, only the private data, IRD and ORD
+    /// of a [`Frame`](crate::Frame) or [`Negotiated`](crate::Negotiated) have meaning.
+    pub reports_framing: bool,
+    /// One direction can close while the other goes on. If not, the first close ends both.
+    pub half_close: bool,
+    /// A Send that finds no receive waits for one. If not, it ends the connection.
+    pub waits_for_receives: bool,
+    /// The most private data that this end can send in revision 2.
+    pub max_private_data: usize,
+    /// The longest gather or scatter list that needs no copy.
+    pub max_list: usize,
+}
+
+/// Why a connection has the back end that it has.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Reason {
+    /// [`Config::backend`](crate::Config::backend) names it.
+    #[error("the configuration asks for it")]
+    Configured,
+    /// The route is on this iWARP device.
+    #[error("the route is on the iWARP device {0}")]
+    Route(Arc<str>),
+    /// The host has no iWARP device.
+    #[error("this host has no iWARP device: load the card's RDMA driver, and see `rdma link`")]
+    NoDevice,
+    /// libibverbs or librdmacm cannot be loaded, for this cause.
+    #[error("{0}: install rdma-core (on Debian, librdmacm1 and ibverbs-providers)")]
+    NoLibrary(Arc<str>),
+    /// This local address belongs to no RDMA device.
+    #[error("the local address {0} is not on an iWARP device")]
+    NotOnDevice(IpAddr),
+    /// The route is on this InfiniBand or RoCE device.
+    #[error("{0} is an InfiniBand or RoCE device, whose wire is not iWARP")]
+    NotIwarp(Arc<str>),
+    /// The route is on this software device, and
+    /// [`Config::software_devices`](crate::Config::software_devices) is off.
+    #[error("{0} is a software device, and those are not allowed")]
+    Software(Arc<str>),
+    /// A device cannot honour this setting.
+    #[error("the device cannot honour {0}")]
+    Setting(&'static str),
+    /// The device was tried, with this result.
+    #[error("{0}")]
+    Failed(Arc<Error>),
+}
+
+impl Capabilities {
+    pub(crate) const TCP: Self = Self {
+        early_fpdus: true,
+        memory_watches: true,
+        atomics: true,
+        immediate_data: true,
+        chosen_offsets: true,
+        reports_invalidation: true,
+        reports_solicited: true,
+        reports_terminate: true,
+        reports_framing: true,
+        half_close: true,
+        waits_for_receives: true,
+        max_private_data: MAX_PRIVATE_DATA - 4,
+        max_list: Memory::MAX_LIST,
+    };
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Tcp => "tcp",
+            Self::Rnic => "rnic",
+        })
+    }
+}
