@@ -1,6 +1,7 @@
 //! Graceful and abortive teardown (RFC 5040 sections 5.4 and 6.2, RFC 5041 section 6.2).
 
 use iwarp_ddp::{Region, Sink, Source};
+use iwarp_mpa::Rtr;
 
 use super::{Connection, Phase, Responder};
 use crate::{
@@ -133,8 +134,9 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     fn end_input(&mut self) {
         self.inbound.ended = true;
         // An RTR has nothing left to release, and a responder that is still held never will be.
+        // A Send RTR goes all the same, or the responder would take an empty Send for it.
         self.sends.forget_rtr();
-        self.outbound.opener = None;
+        self.outbound.opener.take_if(|rtr| *rtr != Rtr::Send);
         self.closing |= self.outbound.held;
     }
 }
