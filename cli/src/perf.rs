@@ -177,6 +177,7 @@ impl Report {
             Figures::Latency {
                 latency_p50_ns,
                 latency_p99_ns,
+                ..
             } => (
                 ["p50 us", "p99 us"],
                 format!("{:.2}", latency_p50_ns as f64 / 1e3),

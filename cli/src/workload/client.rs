@@ -56,6 +56,8 @@ pub enum Figures {
         latency_p50_ns: u64,
         /// The 99th percentile.
         latency_p99_ns: u64,
+        /// Whole round trips a second.
+        round_trips_per_second: f64,
     },
 }
 
@@ -158,15 +160,16 @@ impl Client {
         };
         ensure!(intact, "the data that came from the server is wrong");
         self.connection.close()?;
+        let ops_per_second = self.posted as f64 / (self.end - self.start).as_secs_f64();
         if self.plan.latency {
             let trips = if self.plan.op == Op::Read { 1 } else { 2 };
             let at = |quantile| self.laps.value_at_quantile(quantile) / trips;
             return Ok(Figures::Latency {
                 latency_p50_ns: at(0.5),
                 latency_p99_ns: at(0.99),
+                round_trips_per_second: ops_per_second,
             });
         }
-        let ops_per_second = self.posted as f64 / (self.end - self.start).as_secs_f64();
         Ok(Figures::Throughput {
             ops_per_second,
             bytes_per_second: ops_per_second * self.plan.size as f64,
