@@ -61,7 +61,15 @@ impl Terminate {
             && if flags.reverse_bits() & (M | D | R) != 0 && !quotes.is_empty() {
                 true
             } else {
-                let unlikely = straight.meaning().is_none() || opening && swapped.layer == 2;
+                // Only an initiator's first FPDU can report a failed negotiation.
+                let misplaced = match opening {
+                    true => swapped.layer == 2,
+                    false => {
+                        straight == TerminateCode::new(2, 0, 6)
+                            || straight == TerminateCode::new(2, 0, 7)
+                    }
+                };
+                let unlikely = straight.meaning().is_none() || misplaced;
                 unlikely && swapped.meaning().is_some()
             };
         let (code, flags) = if mirrored {
