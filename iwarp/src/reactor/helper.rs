@@ -85,7 +85,7 @@ impl<S: Driven> Reactor<S> {
                 if locked.abandoned && locked.state.is_drained() {
                     return;
                 }
-                if in_charge && locked.state.is_busy() {
+                if in_charge && locked.is_busy() {
                     MutexGuard::bump(&mut locked.inner);
                     continue;
                 }

@@ -63,6 +63,8 @@ pub(crate) struct Inner<S> {
     poller: Option<Box<(Poll, Events)>>,
     /// That thread has been told to wake.
     woken: bool,
+    /// Epoll may hold more events than were taken. An outer loop gets no edge for those.
+    overflowed: bool,
     followers: usize,
     tasks: Vec<Waker>,
     /// Tells the application's own loop of what epoll cannot: results that are already in hand.
@@ -101,6 +103,7 @@ impl<S: Driven> Reactor<S> {
                 io: Io::new(poll.registry(), clock)?,
                 poller: Some(Box::new((poll, Events::with_capacity(256)))),
                 woken: false,
+                overflowed: false,
                 followers: 0,
                 tasks: Vec::new(),
                 bell: None,
@@ -177,7 +180,7 @@ impl<S: Driven> Locked<'_, S> {
     pub(crate) fn turn(&mut self) {
         self.note_application();
         let inner = &mut *self.inner;
-        if !inner.state.probe(&inner.io) {
+        if !inner.state.probe(&inner.io) || inner.overflowed {
             self.take_events();
         }
         self.run();
@@ -215,7 +218,7 @@ impl<S: Driven> Locked<'_, S> {
             }
             return value.or_else(|| ready(&mut self.state));
         }
-        if self.state.is_busy() {
+        if self.is_busy() {
             // A busy state never sleeps, so other threads get the lock here.
             MutexGuard::bump(&mut self.inner);
             self.turn();
@@ -240,7 +243,7 @@ impl<S: Driven> Locked<'_, S> {
 
     #[inline]
     fn announce(&mut self) {
-        let busy = self.state.is_busy();
+        let busy = self.is_busy();
         if std::mem::take(&mut self.io.changed) || busy {
             self.wake_all(busy);
         }
@@ -268,7 +271,14 @@ impl<S: Driven> Locked<'_, S> {
 }
 
 impl<S: Driven> Inner<S> {
+    /// Whether a turn is due that no new event will prompt.
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.state.is_busy() || self.overflowed
+    }
+
     fn dispatch(&mut self, poller: Box<(Poll, Events)>) {
+        self.overflowed = poller.1.iter().count() == poller.1.capacity();
         for event in &poller.1 {
             match event.token() {
                 WAKER => {}

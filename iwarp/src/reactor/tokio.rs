@@ -34,7 +34,7 @@ impl<S: Driven> Reactor<S> {
                 if let Some(value) = locked.poll(&mut ready) {
                     return Poll::Ready(Ok(value));
                 }
-                if locked.state.is_busy() {
+                if locked.is_busy() {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
