@@ -102,10 +102,14 @@ impl View {
 
     /// The vector behind a view that is the only one and starts where the vector does.
     pub(super) fn take_vec(&mut self) -> Option<Vec<u8>> {
-        let allocation = Arc::get_mut(&mut self.allocation).filter(|it| it.start == self.start)?;
-        let vec = std::mem::take(allocation.owner.downcast_mut::<Vec<u8>>()?);
+        let allocation = Arc::get_mut(&mut self.allocation)?;
+        let vec = allocation.owner.downcast_mut::<Vec<u8>>()?;
+        // A foreign buffer may lie anywhere in the vector that owns it.
+        if vec.as_ptr() != self.start.as_ptr() || vec.len() < self.len {
+            return None;
+        }
         (allocation.len, self.len) = (0, 0);
-        Some(vec)
+        Some(std::mem::take(vec))
     }
 }
 
