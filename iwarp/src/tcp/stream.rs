@@ -178,9 +178,13 @@ impl fmt::Debug for Stream {
 /// Sets the options of a connection's socket, or of a listening one, which passes them on.
 pub(super) fn tune(socket: SockRef<'_>, peer_timeout: Duration) -> io::Result<()> {
     // The user timeout decides when to give up. The probes only give an idle peer something to miss.
-    let probe = (peer_timeout / 4).max(Duration::from_secs(1));
+    // The kernel looks at the timeout only when a probe is due, so unanswered ones come often.
+    let second = Duration::from_secs(1);
+    let probes = TcpKeepalive::new()
+        .with_time((peer_timeout / 2).max(second))
+        .with_interval(second);
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe).with_interval(probe))?;
+    socket.set_tcp_keepalive(&probes)?;
     socket.set_tcp_user_timeout(Some(peer_timeout))
 }
 
