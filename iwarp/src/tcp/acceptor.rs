@@ -4,10 +4,12 @@ use std::{
     collections::{BTreeMap, VecDeque},
     io::{self, ErrorKind},
     net::SocketAddr,
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
 use mio::{Interest, Token, net::TcpListener};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{Greeting, Stream, stream::tune};
@@ -78,6 +80,8 @@ impl Acceptor {
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock => self.readable = false,
                 ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
+                // Linux runs out of descriptors before it looks for a client.
+                _ if !self.has_backlog() => self.readable = false,
                 // Dropping a dawdler frees a descriptor for someone who may mean it.
                 _ if self.drop_oldest(&error) => {}
                 _ => {
@@ -87,6 +91,11 @@ impl Acceptor {
                 }
             },
         }
+    }
+
+    fn has_backlog(&self) -> bool {
+        let socket = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
+        poll(&mut [socket], PollTimeout::ZERO) != Ok(0)
     }
 
     /// Reads on, and gives the greeting back if it is still incomplete.
