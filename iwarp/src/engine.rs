@@ -31,7 +31,7 @@ pub(crate) struct Engine {
     /// How many links are not finished.
     live: usize,
     turn: u64,
-    /// Posts that were sent on the spot since the last turn.
+    /// Posts that were served on the spot since the last turn.
     unturned: u32,
     tcp: tcp::Workspace,
 }
@@ -190,6 +190,7 @@ impl Engine {
                 break;
             };
             self.slots[key].status.starved = false;
+            self.unturned += 1;
             self.change(io, key, |link, cx| link.receive(cx));
         }
     }
