@@ -76,14 +76,18 @@ impl Io {
 
     /// Has the alarm ring at `deadline`, unless it rings sooner.
     pub(crate) fn set_alarm(&mut self, deadline: Instant) {
-        if self.alarm.is_some_and(|alarm| alarm <= deadline) {
-            return;
-        }
+        let now = self.now();
+        let deadline = match self.alarm {
+            Some(alarm) if now < alarm && alarm <= deadline => return,
+            // One that rang during turns that skipped epoll must ring again to be noticed.
+            Some(alarm) => alarm.min(deadline),
+            None => deadline,
+        };
         self.alarm = Some(deadline);
         if self.clock.is_none() {
             // Zero would disarm it.
             let delay = deadline
-                .saturating_duration_since(self.now())
+                .saturating_duration_since(now)
                 .max(Duration::from_nanos(1));
             let armed = self.timer.set(
                 Expiration::OneShot(delay.into()),
