@@ -13,7 +13,6 @@ use std::{
     ops::{Deref, DerefMut},
     os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::Arc,
-    task::Waker,
     time::Duration,
 };
 
@@ -49,6 +48,8 @@ pub(crate) trait Driven: Send + 'static {
 pub(crate) struct Reactor<S> {
     #[cfg(feature = "tokio")]
     tokio: std::sync::OnceLock<::tokio::io::unix::AsyncFd<OwnedFd>>,
+    #[cfg(feature = "tokio")]
+    tasks: ::tokio::sync::Notify,
     inner: Mutex<Inner<S>>,
     followers: Condvar,
     waker: mio::Waker,
@@ -66,7 +67,8 @@ pub(crate) struct Inner<S> {
     /// Epoll may hold more events than were taken. An outer loop gets no edge for those.
     overflowed: bool,
     followers: usize,
-    tasks: Vec<Waker>,
+    #[cfg(feature = "tokio")]
+    tasks_waiting: bool,
     /// Tells the application's own loop of what epoll cannot: results that are already in hand.
     bell: Option<EventFd>,
     /// That loop has been told that there is nothing, and will not ask again unprompted.
@@ -94,6 +96,8 @@ impl<S: Driven> Reactor<S> {
         Ok(Self {
             #[cfg(feature = "tokio")]
             tokio: Default::default(),
+            #[cfg(feature = "tokio")]
+            tasks: Default::default(),
             followers: Condvar::new(),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
             epoll: poll.registry().as_fd().try_clone_to_owned()?,
@@ -105,7 +109,8 @@ impl<S: Driven> Reactor<S> {
                 woken: false,
                 overflowed: false,
                 followers: 0,
-                tasks: Vec::new(),
+                #[cfg(feature = "tokio")]
+                tasks_waiting: false,
                 bell: None,
                 bell_armed: false,
                 helper_asleep: false,
@@ -258,7 +263,10 @@ impl<S: Driven> Locked<'_, S> {
         if inner.followers > 0 {
             self.reactor.followers.notify_all();
         }
-        inner.tasks.drain(..).for_each(Waker::wake);
+        #[cfg(feature = "tokio")]
+        if std::mem::take(&mut inner.tasks_waiting) {
+            self.reactor.tasks.notify_waiters();
+        }
         if std::mem::take(&mut inner.bell_armed)
             && let Some(bell) = &inner.bell
         {

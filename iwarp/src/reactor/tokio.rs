@@ -17,34 +17,35 @@ impl<S: Driven> Reactor<S> {
         let lost = |cause| Error::io("waiting on the tokio runtime", cause);
         let epoll = self.registered().map_err(lost)?;
         tokio::task::coop::consume_budget().await;
-        let mut readable = pin!(epoll.readable());
-        poll_fn(|cx| {
-            loop {
-                let signalled = match readable.as_mut().poll(cx) {
-                    Poll::Ready(guard) => {
-                        guard.map_err(lost)?.clear_ready();
-                        readable.set(epoll.readable());
-                        true
-                    }
-                    Poll::Pending => false,
-                };
+        let mut signalled = false;
+        loop {
+            let changed = {
                 let mut locked = self.lock();
-                // This task is awake, and need not be woken for what its own turn finds.
-                locked.tasks.retain(|task| !task.will_wake(cx.waker()));
-                if let Some(value) = locked.poll(&mut ready) {
-                    return Poll::Ready(Ok(value));
+                let value = match signalled {
+                    // Whoever clears the readiness owes the other waiters a turn.
+                    true => {
+                        locked.turn();
+                        ready(&mut locked.state)
+                    }
+                    false => locked.poll(&mut ready),
+                };
+                if let Some(value) = value {
+                    return Ok(value);
                 }
-                if locked.is_busy() {
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
-                if !signalled {
-                    locked.tasks.push(cx.waker().clone());
-                    return Poll::Pending;
-                }
-            }
-        })
-        .await
+                locked.tasks_waiting = true;
+                (!locked.is_busy()).then(|| self.tasks.notified())
+            };
+            let Some(changed) = changed else {
+                tokio::task::yield_now().await;
+                continue;
+            };
+            let (mut changed, mut readable) = (pin!(changed), pin!(epoll.readable()));
+            let woken = poll_fn(|cx| match readable.as_mut().poll(cx) {
+                Poll::Ready(guard) => Poll::Ready(guard.map(|mut it| it.clear_ready()).map(Some)),
+                Poll::Pending => changed.as_mut().poll(cx).map(|()| Ok(None)),
+            });
+            signalled = woken.await.map_err(lost)?.is_some();
+        }
     }
 
     fn registered(&self) -> std::io::Result<&AsyncFd<OwnedFd>> {
