@@ -43,11 +43,23 @@ impl<R: Region> Table<R> {
     /// Gives `region` an STag, with its first byte at tagged offset `base`. Hands the region back
     /// if its end would wrap.
     pub fn insert(&mut self, region: R, base: u64, access: Access) -> Result<Stag, R> {
+        let stag = self.unused_stag();
+        self.insert_as(stag, region, base, access)
+    }
+
+    /// Like [`insert`](Self::insert), under an STag that was issued elsewhere. Also hands the region
+    /// back if that is in use.
+    pub fn insert_as(
+        &mut self,
+        stag: Stag,
+        region: R,
+        base: u64,
+        access: Access,
+    ) -> Result<Stag, R> {
         let len = region.view(<[u8]>::len);
-        if base.checked_add(len as u64).is_none() {
+        if base.checked_add(len as u64).is_none() || self.entries.contains_key(&stag) {
             return Err(region);
         }
-        let stag = self.unused_stag();
         self.entries.insert(
             stag,
             Entry {

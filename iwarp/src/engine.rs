@@ -12,7 +12,7 @@ use slab::Slab;
 use crate::{
     Completion, CompletionQueue, ConnectionId, Error, Event, Kind, Memory, Outcome, PostError,
     Result, State, Work,
-    link::{Completions, Context, Link, Status},
+    link::{Completions, Context, DEVICE_KEY, KEY_BITS, Link, Status, Ticks},
     reactor::{Driven, Io, Reactor},
     tcp,
 };
@@ -33,6 +33,7 @@ pub(crate) struct Engine {
     turn: u64,
     /// Posts that were served on the spot since the last turn.
     unturned: u32,
+    ticks: Ticks,
     tcp: tcp::Workspace,
 }
 
@@ -66,6 +67,9 @@ const LONE_POSTS: usize = 4;
 
 /// An application that never finds the queue empty still has its input read this often.
 const POSTS_PER_TURN: u32 = 64;
+
+/// Up to this many offloaded links are polled directly, which takes no system call.
+const POLLED_LINKS: usize = 16;
 
 impl Handle {
     /// Adds the link that `make` gives to the engine of `queue`.
@@ -108,6 +112,15 @@ impl Handle {
     #[inline]
     pub(crate) fn change<T>(&self, f: impl FnOnce(&mut dyn Link, &mut Context<'_>) -> T) -> T {
         self.with(|engine, io, key| engine.change(io, key, f))
+    }
+
+    /// Lets `f` put another link in the place of an idle one.
+    #[allow(dead_code)]
+    pub(crate) fn replace<T>(
+        &self,
+        f: impl FnOnce(&mut Box<dyn Link>, &mut Context<'_>) -> T,
+    ) -> T {
+        self.with(|engine, io, key| engine.change_boxed(io, key, f))
     }
 
     /// Whether `event` has happened, or never will.
@@ -264,6 +277,16 @@ impl Engine {
         key: usize,
         f: impl FnOnce(&mut dyn Link, &mut Context<'_>) -> T,
     ) -> T {
+        self.change_boxed(io, key, |link, cx| f(&mut **link, cx))
+    }
+
+    #[inline]
+    fn change_boxed<T>(
+        &mut self,
+        io: &mut Io,
+        key: usize,
+        f: impl FnOnce(&mut Box<dyn Link>, &mut Context<'_>) -> T,
+    ) -> T {
         let slot = &mut self.slots[key];
         let before = self.completions.len();
         let (completions, tcp) = (&mut self.completions, &mut self.tcp);
@@ -274,7 +297,7 @@ impl Engine {
             completions,
             tcp,
         };
-        let value = f(&mut *slot.link, cx);
+        let value = f(&mut slot.link, cx);
         let status = slot.link.settle(cx);
         let old = std::mem::replace(&mut slot.status, status);
         if !slot.watches.is_empty() {
@@ -344,6 +367,27 @@ impl Engine {
         }
     }
 
+    /// Passes on an event of a whole device, if it is one that concerns every link on it.
+    #[cold]
+    fn handle_device_event(&mut self, event: &mio::event::Event) {
+        if !crate::link::is_device_failure(event) {
+            return;
+        }
+        let offloaded = self.slots.iter().filter(|(_, it)| it.link.is_offloaded());
+        for key in offloaded.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.slots[key].link.handle_event(event);
+            self.schedule(key);
+        }
+    }
+
+    /// Whether all links are on devices, and few enough to be polled in turn.
+    #[inline]
+    fn can_poll_devices(&self) -> bool {
+        let count = self.slots.len();
+        let mut slots = self.slots.iter().take(count);
+        (1..=POLLED_LINKS).contains(&count) && slots.all(|(_, it)| it.link.is_offloaded())
+    }
+
     fn expire(&mut self, io: &mut Io, now: Instant) {
         while let Some(&(deadline, key)) = self.deadlines.first() {
             if deadline > now {
@@ -359,7 +403,10 @@ impl Engine {
 impl Driven for Engine {
     fn handle_event(&mut self, event: &mio::event::Event) {
         // An event may outlive its link, and then at worst prompts the slot's next one to look.
-        let key = event.token().0;
+        let key = event.token().0 & KEY_BITS;
+        if key == DEVICE_KEY {
+            return self.handle_device_event(event);
+        }
         if let Some(slot) = self.slots.get_mut(key) {
             slot.link.handle_event(event);
             self.schedule(key);
@@ -369,7 +416,8 @@ impl Driven for Engine {
     #[inline]
     fn probe(&mut self, io: &Io) -> bool {
         let simulated = io.clock().is_some();
-        if !simulated && (self.slots.len() != 1 || !self.deadlines.is_empty()) {
+        let polled = io.spinning && self.can_poll_devices();
+        if !simulated && !polled && (self.slots.len() != 1 || !self.deadlines.is_empty()) {
             return false;
         }
         let mut enough = true;
@@ -381,7 +429,8 @@ impl Driven for Engine {
                 self.ready.push_back(key);
             }
         }
-        enough || simulated
+        // Connection events and the alarm still come through epoll, so it gets a look each tick.
+        enough || simulated || polled && !self.ticks.has_ticked()
     }
 
     fn run(&mut self, io: &mut Io) {

@@ -170,3 +170,28 @@ impl Completions {
 }
 
 const MAX_SPARES: usize = 4096;
+
+/// The bits of a token that are its link's key. A link with several descriptors tells them apart by
+/// the others.
+pub(crate) const KEY_BITS: usize = usize::MAX >> 4;
+
+/// The key of the tokens that belong to a device, and to no one link.
+pub(crate) const DEVICE_KEY: usize = KEY_BITS - 2;
+
+/// Acts on an event with [`DEVICE_KEY`]. Gives whether every offloaded link should have it.
+pub(crate) fn is_device_failure(_event: &mio::event::Event) -> bool {
+    false
+}
+
+/// The kernel's coarse clock, which moves every few milliseconds and is read with no system call.
+#[derive(Default)]
+pub(crate) struct Ticks(Option<nix::sys::time::TimeSpec>);
+
+impl Ticks {
+    /// Whether the clock has moved since the last call.
+    #[inline]
+    pub(crate) fn has_ticked(&mut self) -> bool {
+        let now = nix::time::ClockId::CLOCK_MONOTONIC_COARSE.now().ok();
+        now.is_none() || std::mem::replace(&mut self.0, now) != now
+    }
+}

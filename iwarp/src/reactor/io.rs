@@ -15,6 +15,9 @@ use crate::sim::Clock;
 pub(crate) struct Io {
     /// Set by the state when something happened that a waiter might be waiting for.
     pub(crate) changed: bool,
+    /// This turn is a poll by an application that has no event loop, so no wake-up need be arranged
+    /// as long as the state says that it is busy.
+    pub(crate) spinning: bool,
     registry: Registry,
     /// Being a descriptor, the alarm also wakes a loop that this reactor is nested in.
     timer: TimerFd,
@@ -30,6 +33,7 @@ impl Io {
         let registry = registry.try_clone()?;
         let io = Self {
             changed: false,
+            spinning: false,
             registry,
             timer,
             alarm: None,

@@ -174,7 +174,9 @@ impl<S: Driven> Locked<'_, S> {
     #[inline]
     pub(crate) fn poll<T>(&mut self, mut ready: impl FnMut(&mut S) -> Option<T>) -> Option<T> {
         let value = ready(&mut self.state).or_else(|| {
+            self.io.spinning = !self.is_nested();
             self.turn();
+            self.io.spinning = false;
             ready(&mut self.state)
         });
         self.bell_armed = value.is_none() && self.bell.is_some();
@@ -189,6 +191,16 @@ impl<S: Driven> Locked<'_, S> {
             self.take_events();
         }
         self.run();
+    }
+
+    /// Whether the application's own loop, or tokio, waits for this reactor.
+    #[inline]
+    fn is_nested(&self) -> bool {
+        #[cfg(feature = "tokio")]
+        if self.reactor.tokio.get().is_some() {
+            return true;
+        }
+        self.bell.is_some()
     }
 
     /// Empties epoll, unless a thread that sleeps in it is about to.

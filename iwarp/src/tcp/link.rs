@@ -83,6 +83,25 @@ pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> 
     })
 }
 
+/// Makes an idle initiator in place of one of another back end, with the regions of that one.
+#[allow(dead_code)]
+pub(crate) fn take_over(
+    origin: Origin,
+    config: &Config,
+    cx: &mut Context<'_>,
+    regions: impl FnOnce() -> Vec<(RemoteBuffer, Region, Access)>,
+) -> Result<Box<dyn Link>> {
+    let mut link = TcpLink::new(origin, config, cx)
+        .map_err(|cause| Error::io("setting up a connection", cause))?;
+    for (remote, region, access) in regions() {
+        let exposed = link
+            .core
+            .expose_as(remote.stag, region, remote.offset, access);
+        exposed.expect("one connection's regions have distinct STags");
+    }
+    Ok(Box::new(link))
+}
+
 impl TcpLink {
     fn new(origin: Origin, config: &Config, cx: &mut Context<'_>) -> io::Result<Self> {
         let mut key = [0; 16];

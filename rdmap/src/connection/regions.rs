@@ -46,6 +46,17 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         })
     }
 
+    /// Like [`expose`](Self::expose), under an STag that was issued elsewhere. Hands the region back
+    /// if that is in use, or its end would wrap.
+    pub fn expose_as(&mut self, stag: Stag, region: R, base: u64, access: Access) -> Result<(), R> {
+        let watch = Watch::Unchanged;
+        let inserted = self
+            .regions
+            .table
+            .insert_as(stag, Watched { region, watch }, base, access);
+        inserted.map(drop).map_err(|watched| watched.region)
+    }
+
     /// Takes a region back. No more is placed in it or read from it: a message that still needs
     /// it fails the connection.
     pub fn revoke(&mut self, stag: Stag) -> Option<R> {
