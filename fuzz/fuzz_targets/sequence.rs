@@ -1,0 +1,5 @@
+//! The `sequence` target.
+
+#![cfg_attr(fuzzing, no_main)]
+
+iwarp_fuzz::main!(sequence);

@@ -1,0 +1,5 @@
+//! The `startup` target.
+
+#![cfg_attr(fuzzing, no_main)]
+
+iwarp_fuzz::main!(startup);

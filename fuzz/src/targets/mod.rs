@@ -1,0 +1,13 @@
+mod fpdu;
+mod hostile;
+mod pair;
+mod placement;
+mod sequence;
+mod startup;
+
+pub use fpdu::fpdu;
+pub use hostile::hostile;
+pub use pair::pair;
+pub use placement::placement;
+pub use sequence::sequence;
+pub use startup::startup;

@@ -1,0 +1,4 @@
+//! MPA against the RFCs' examples and a naive model.
+
+mod framing;
+mod startup;
