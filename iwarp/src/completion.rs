@@ -65,6 +65,14 @@ impl Completion {
         ))
     }
 
+    pub(crate) const BLANK: Self = Self {
+        id: 0,
+        connection: ConnectionId::NONE,
+        kind: Kind::Send,
+        result: Ok(Outcome::Done),
+        memory: Memory::None,
+    };
+
     /// Whether it ends a wait for solicited events.
     #[inline]
     pub(crate) fn is_urgent(&self) -> bool {

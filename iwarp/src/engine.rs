@@ -95,7 +95,7 @@ impl Handle {
     }
 
     /// Calls `f` with the engine and this connection's key.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<T>(&self, f: impl FnOnce(&mut Engine, &mut Io, usize) -> T) -> T {
         let mut locked = self.reactor().lock();
         let inner = &mut *locked;
@@ -140,18 +140,23 @@ pub(crate) enum Milestone {
 
 impl Engine {
     /// Queues `work`, and sends it unless `more` follows or the application is streaming.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(
         &mut self,
         io: &mut Io,
         key: usize,
-        work: Work<'_>,
+        mut work: Work<'_>,
         more: bool,
     ) -> Result<(), PostError> {
-        let work = work.prepare(|bytes| self.completions.copy(bytes))?;
-        let alone = work.signalled && self.completions.len() == 0;
+        if let Err(error) = work.prepare(|bytes| self.completions.copy(bytes)) {
+            return Err(PostError {
+                error,
+                memory: work.inner.buffer,
+            });
+        }
+        let alone = work.inner.signalled && self.completions.len() == 0;
         let slot = &mut self.slots[key];
-        if let Err(mut refused) = slot.link.post(work) {
+        if let Err(mut refused) = slot.link.post(work.inner) {
             self.completions.reclaim(&mut refused.memory);
             return Err(refused);
         }
@@ -185,7 +190,6 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
     pub(crate) fn flush(&mut self, io: &mut Io, key: usize) {
         self.slots[key].gathering = false;
         self.change(io, key, |link, cx| link.flush(cx));
@@ -217,13 +221,18 @@ impl Engine {
         self.slots[key].status.state
     }
 
-    /// The next completion, unless the application has been posting for too long without a turn.
+    /// Whether there is a completion, and the application has not posted for too long without a turn.
+    #[inline]
+    pub(crate) fn can_pop(&self) -> bool {
+        self.completions.len() > 0 && self.unturned <= POSTS_PER_TURN
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Completion> {
-        if self.unturned > POSTS_PER_TURN {
-            None
-        } else {
+        if self.can_pop() {
             self.completions.pop()
+        } else {
+            None
         }
     }
 

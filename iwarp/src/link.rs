@@ -133,7 +133,7 @@ impl Completions {
     }
 
     /// Queues `completion`, unless it is the success of unsignalled work.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, mut completion: Completion, signalled: bool) {
         self.reclaim(&mut completion.memory);
         if signalled || completion.result.is_err() {
@@ -142,11 +142,21 @@ impl Completions {
         }
     }
 
+    /// Queues a successful completion with no memory, for `fill` to change in place. Moving a struct
+    /// that was just written field by field stalls the processor.
+    #[inline(always)]
+    pub(crate) fn emplace(&mut self, fill: impl FnOnce(&mut Completion)) {
+        let slot = self.queue.push_back_mut(Completion::BLANK);
+        fill(slot);
+        self.urgent += usize::from(slot.is_urgent());
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Completion> {
-        let completion = self.queue.pop_front()?;
-        self.urgent -= usize::from(completion.is_urgent());
-        Some(completion)
+        if self.urgent > 0 {
+            self.urgent -= usize::from(self.queue.front()?.is_urgent());
+        }
+        self.queue.pop_front()
     }
 
     #[inline]

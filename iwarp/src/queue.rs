@@ -36,7 +36,9 @@ impl CompletionQueue {
     /// The next completion, if there is one. Never blocks.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        self.reactor().lock().poll(Engine::pop)
+        let mut locked = self.reactor().lock();
+        locked.poll(|engine| engine.can_pop().then_some(()))?;
+        locked.state.completions.pop()
     }
 
     /// Waits for the next completion: without limit if `timeout` is `None`.

@@ -1,8 +1,6 @@
 use iwarp_rdmap::{self as rdmap, Operation};
 
-use crate::{
-    Atomic, Error, Exposable, Exposed, Memory, Payload, PostError, RemoteBuffer, Sink, Stag,
-};
+use crate::{Atomic, Error, Exposable, Exposed, Memory, Payload, RemoteBuffer, Sink, Stag};
 
 /// An operation for [`Connection::post`](crate::Connection::post).
 ///
@@ -22,7 +20,7 @@ use crate::{
 #[derive(Debug)]
 #[must_use = "work does nothing until it is posted"]
 pub struct Work<'a> {
-    inner: rdmap::Work<Memory>,
+    pub(crate) inner: rdmap::Work<Memory>,
     copied: &'a [u8],
     /// Reported by the post, so that building needs no error handling of its own.
     flaw: Option<&'static str>,
@@ -148,25 +146,16 @@ impl<'a> Work<'a> {
         self
     }
 
-    /// The work for a back end. `copy` makes the library's copy of a borrowed payload.
+    /// Makes `inner` fit for a back end. `copy` makes the library's copy of a borrowed payload.
     #[inline]
-    pub(crate) fn prepare(
-        mut self,
-        copy: impl FnOnce(&[u8]) -> Vec<u8>,
-    ) -> Result<rdmap::Work<Memory>, PostError> {
-        let checked = self
-            .flaw
-            .map_or_else(|| self.inner.buffer.check(), |it| Err(Error::Invalid(it)));
-        if let Err(error) = checked {
-            return Err(PostError {
-                error,
-                memory: self.inner.buffer,
-            });
+    pub(crate) fn prepare(&mut self, copy: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<(), Error> {
+        if let Some(flaw) = self.flaw {
+            return Err(Error::Invalid(flaw));
         }
         if !self.copied.is_empty() {
             self.inner.buffer = Memory::Copied(copy(self.copied));
         }
-        Ok(self.inner)
+        self.inner.buffer.check()
     }
 
     pub(crate) fn into_memory(self) -> Memory {

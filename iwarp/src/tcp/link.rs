@@ -13,8 +13,8 @@ use socket2::SockRef;
 
 use super::{Greeted, Stream, stream::tune, transfer::Readiness};
 use crate::{
-    Access, Completion, CompletionQueue, Config, Connection, Error, Kind, Memory, Outcome,
-    PostError, Refusal, Rejection, RemoteBuffer, Result, Stag, State, Wait,
+    Access, CompletionQueue, Config, Connection, Error, Kind, Memory, Outcome, PostError, Refusal,
+    Rejection, RemoteBuffer, Result, Stag, State, Wait,
     link::{Context, Details, Link, Status, Step},
     memory::Region,
 };
@@ -250,35 +250,11 @@ impl TcpLink {
         if let (None, Some(&error)) = (&self.error, self.core.error()) {
             self.error = Some(self.explain(error, cx));
         }
-        while let Some(done) = self.core.poll_completion() {
-            let rdmap::Completion {
-                id,
-                kind,
-                outcome,
-                buffer: mut memory,
-                signalled,
-            } = done;
-            let (result, len) = match outcome {
-                rdmap::Outcome::Done => (Ok(Outcome::Done), 0),
-                rdmap::Outcome::Fetched(value) => (Ok(Outcome::Fetched(value)), 0),
-                rdmap::Outcome::Received(it) => (Ok(Outcome::Received(it)), it.len as usize),
-                rdmap::Outcome::Closed => (Ok(Outcome::Closed), 0),
-                rdmap::Outcome::Flushed => (Err(self.error.clone().unwrap_or(Error::Aborted)), 0),
-            };
-            if kind == Kind::Receive {
-                memory.set_len(len);
-            }
-            cx.completions.push(
-                Completion {
-                    id,
-                    connection: cx.id,
-                    kind,
-                    result,
-                    memory,
-                },
-                signalled,
-            );
-        }
+        let error = &self.error;
+        while let Some(()) = self.core.poll_completion_with(
+            #[inline(always)]
+            |done| hand_over(done, error, cx),
+        ) {}
     }
 
     /// A refusal for a failed connection gives the cause of the failure.
@@ -457,4 +433,34 @@ impl Link for TcpLink {
             counters: self.core.counters(),
         }
     }
+}
+
+#[inline(always)]
+fn hand_over(done: rdmap::Completion<&mut Memory>, error: &Option<Error>, cx: &mut Context<'_>) {
+    cx.completions.reclaim(done.buffer);
+    if !done.signalled && done.outcome != rdmap::Outcome::Flushed {
+        return;
+    }
+    cx.completions.emplace(
+        #[inline(always)]
+        |slot| {
+            (slot.id, slot.connection, slot.kind) = (done.id, cx.id, done.kind);
+            let mut len = 0;
+            match done.outcome {
+                rdmap::Outcome::Done => {}
+                rdmap::Outcome::Fetched(value) => slot.result = Ok(Outcome::Fetched(value)),
+                rdmap::Outcome::Received(it) => {
+                    (slot.result, len) = (Ok(Outcome::Received(it)), it.len)
+                }
+                rdmap::Outcome::Closed => slot.result = Ok(Outcome::Closed),
+                rdmap::Outcome::Flushed => {
+                    slot.result = Err(error.clone().unwrap_or(Error::Aborted))
+                }
+            }
+            std::mem::swap(&mut slot.memory, done.buffer);
+            if done.kind == Kind::Receive {
+                slot.memory.set_len(len as usize);
+            }
+        },
+    );
 }

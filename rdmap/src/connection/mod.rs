@@ -27,7 +27,7 @@ use self::{
     timers::Timers,
 };
 use crate::{
-    Completion, Config, Error, Operation, Outcome, ReceiveSource, Refusal, Refused, Work,
+    Completion, Config, Error, Kind, Operation, Outcome, ReceiveSource, Refusal, Refused, Work,
     scratch::Spool, wire::Address,
 };
 
@@ -189,18 +189,47 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// The next finished operation. Each of the two queues completes in posting order.
     #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion<B>> {
+        self.poll_completion_with(|done| Completion {
+            id: done.id,
+            kind: done.kind,
+            outcome: done.outcome,
+            buffer: std::mem::take(done.buffer),
+            signalled: done.signalled,
+        })
+    }
+
+    /// Like [`poll_completion`](Self::poll_completion), but lends `f` the buffer to take. That spares
+    /// a driver with a completion type of its own a move, which shows with small messages.
+    #[inline(always)]
+    pub fn poll_completion_with<T>(
+        &mut self,
+        f: impl FnOnce(Completion<&mut B>) -> T,
+    ) -> Option<T> {
         let failed = self.error.is_some();
         let end = match (failed, self.inbound.ended) {
             (true, _) => Some(Outcome::Flushed),
             (false, true) => Some(Outcome::Closed),
             (false, false) => None,
         };
+        if let Some(outcome) = self.sends.next_outcome() {
+            return self.sends.pop(outcome, f);
+        }
         // A message that was delivered comes before anything that the failure flushed.
-        self.sends
-            .pop(false)
-            .or_else(|| self.regions.pop(None))
-            .or_else(|| self.receives.pop(end))
-            .or_else(|| end.and_then(|_| self.sends.pop(failed).or_else(|| self.regions.pop(end))))
+        if let Some(outcome) = self.receives.next_outcome(end) {
+            return self.receives.pop(outcome, f);
+        }
+        if failed && self.sends.len() > 0 {
+            return self.sends.pop(Outcome::Flushed, f);
+        }
+        let (id, outcome) = self.regions.pop(end)?;
+        let buffer = &mut B::default();
+        Some(f(Completion {
+            id,
+            kind: Kind::Watch,
+            outcome,
+            buffer,
+            signalled: true,
+        }))
     }
 
     /// The entries of the send queue and the receive queue that have not been polled.

@@ -93,17 +93,27 @@ impl<B: Sink> ReceiveQueue<B> {
         self.delivered.push_back(received);
     }
 
-    /// The oldest receive, if it holds a message or there is an `end` to give it.
+    /// How the oldest receive ends, if it holds a message or there is an `end` to give it. A
+    /// [`pop`](Self::pop) must follow.
     #[inline]
-    pub(super) fn pop(&mut self, end: Option<Outcome>) -> Option<Completion<B>> {
-        let outcome = self.delivered.pop_front().map(Outcome::Received).or(end)?;
-        let (id, buffer) = self.entries.pop_front()?;
-        Some(Completion {
+    pub(super) fn next_outcome(&mut self, end: Option<Outcome>) -> Option<Outcome> {
+        let end = end.filter(|_| !self.entries.is_empty());
+        self.delivered.pop_front().map(Outcome::Received).or(end)
+    }
+
+    #[inline(always)]
+    pub(super) fn pop<T>(
+        &mut self,
+        outcome: Outcome,
+        f: impl FnOnce(Completion<&mut B>) -> T,
+    ) -> Option<T> {
+        let (id, mut buffer) = self.entries.pop_front()?;
+        Some(f(Completion {
             id,
             kind: Kind::Receive,
             outcome,
-            buffer,
+            buffer: &mut buffer,
             signalled: true,
-        })
+        }))
     }
 }

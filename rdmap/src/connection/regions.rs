@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use iwarp_ddp::{Access, AccessError, Region, Sink, Source, Stag, Table};
 
 use super::Connection;
-use crate::{Completion, Kind, Outcome, Refusal, Refused};
+use crate::{Outcome, Refusal, Refused};
 
 pub(super) struct Regions<R> {
     pub(super) table: Table<Watched<R>>,
@@ -97,20 +97,13 @@ impl<R: Region> Regions<R> {
 
     /// The next watch that has ended. If there is an `end`, all have.
     #[inline]
-    pub(super) fn pop<B: Default>(&mut self, end: Option<Outcome>) -> Option<Completion<B>> {
+    pub(super) fn pop(&mut self, end: Option<Outcome>) -> Option<(u64, Outcome)> {
         if let (Some(end), 1..) = (end, self.watches.waiting) {
             self.table
                 .regions_mut()
                 .for_each(|watched| _ = self.watches.end(watched, end));
         }
-        let (id, outcome) = self.watches.ended.pop_front()?;
-        Some(Completion {
-            id,
-            kind: Kind::Watch,
-            outcome,
-            buffer: B::default(),
-            signalled: true,
-        })
+        self.watches.ended.pop_front()
     }
 }
 

@@ -17,8 +17,6 @@ pub(super) struct SendQueue<B> {
     sent: usize,
     /// The outcomes of requests that are answered and not yet polled, oldest first.
     answers: VecDeque<Outcome>,
-    /// Something was flushed, so nothing behind it may succeed.
-    flushing: bool,
 }
 
 /// The part of the queue that framing changes while it borrows the entries.
@@ -85,7 +83,6 @@ impl<B: Source + Sink> SendQueue<B> {
             progress: Progress::default(),
             sent: 0,
             answers: VecDeque::new(),
-            flushing: false,
         }
     }
 
@@ -151,36 +148,36 @@ impl<B: Source + Sink> SendQueue<B> {
         self.progress.framed = self.sent;
     }
 
-    /// The oldest entry, if it is finished or `flush` is set.
+    /// How the oldest entry ended, if it ended well. A [`pop`](Self::pop) must follow.
     #[inline]
-    pub(super) fn pop(&mut self, flush: bool) -> Option<Completion<B>> {
-        let outcome = match self.sent > 0 && !self.flushing {
+    pub(super) fn next_outcome(&mut self) -> Option<Outcome> {
+        match self.sent > 0 {
             true if self.entries[0].operation.is_request() => self.answers.pop_front(),
             true => Some(Outcome::Done),
             false => None,
-        };
-        if outcome.is_none() && !flush {
-            return None;
         }
-        let Work {
-            id,
-            operation,
-            buffer,
-            signalled,
-            ..
-        } = self.entries.pop_front()?;
-        self.flushing = outcome.is_none();
-        self.sent = self.sent.saturating_sub(1);
-        self.progress.framed = self.progress.framed.saturating_sub(1);
+    }
+
+    #[inline(always)]
+    pub(super) fn pop<T>(
+        &mut self,
+        outcome: Outcome,
+        f: impl FnOnce(Completion<&mut B>) -> T,
+    ) -> Option<T> {
+        let mut work = self.entries.pop_front()?;
         self.progress.retired += 1;
-        let outcome = outcome.unwrap_or(Outcome::Flushed);
-        Some(Completion {
-            id,
-            kind: operation.kind(),
+        (self.sent, self.progress.framed) = match outcome {
+            // Nothing behind a flushed entry may succeed.
+            Outcome::Flushed => (0, 0),
+            _ => (self.sent - 1, self.progress.framed - 1),
+        };
+        Some(f(Completion {
+            id: work.id,
+            kind: work.operation.kind(),
             outcome,
-            buffer,
-            signalled,
-        })
+            buffer: &mut work.buffer,
+            signalled: work.signalled,
+        }))
     }
 
     /// Checks a segment of a Read Response against the oldest request (RFC 5040 section 5.2.2) and
