@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
-    Completion, Error, Result,
+    Completion, ConnectionId, Error, Kind, Memory, Outcome, Result,
     engine::Engine,
     reactor::{Reactor, mio_source, spawn_helper},
     sim::Clock,
@@ -59,6 +59,21 @@ impl CompletionQueue {
         self.reactor()
             .wait(timeout.into(), urgent)
             .ok_or_else(|| self.elapsed())
+    }
+
+    /// Adds a completion that belongs to no connection, and so wakes whoever waits here. Its kind
+    /// is [`Kind::Watch`].
+    pub fn notify(&self, id: u64) {
+        let completion = Completion {
+            id,
+            connection: ConnectionId::NONE,
+            kind: Kind::Watch,
+            result: Ok(Outcome::Done),
+            memory: Memory::None,
+        };
+        let mut locked = self.reactor().lock();
+        locked.state.completions.push(completion, true);
+        locked.io.changed = true;
     }
 
     /// Waits for the next completion on tokio. Dropping the future loses nothing.
