@@ -1,0 +1,402 @@
+//! The protocol, with no socket, clock or thread.
+//!
+//! Feed a [`Machine`] with `handle_*`, and act for the application with the other methods. After
+//! either, call [`transmit`](Machine::transmit) and drain [`poll_topic`](Machine::poll_topic).
+//!
+//! Frames are written only into a Send that already has its credit. What is owed to the peer waits
+//! as a mark on its stream or call, so a peer that withholds credits makes no queue grow.
+
+mod bodies;
+mod client;
+mod link;
+mod server;
+mod streams;
+
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use iwarp::{Buffer, RemoteBuffer};
+
+use self::{bodies::Bodies, client::Client, link::Link, server::Server, streams::Streams};
+pub use self::{client::CallId, server::RequestId, streams::Ticket};
+use crate::{
+    Cause, Error, Ledger, Violation,
+    wire::{Body, Frame, Hello, Limits},
+};
+
+/// One end of a channel. `E` is its transport's [`Exposure`](Transport::Exposure).
+pub struct Machine<E> {
+    local: Limits,
+    peer: Limits,
+    link: Link,
+    streams: Streams,
+    client: Client<E>,
+    server: Server<E>,
+    bodies: Bodies,
+    topics: Vec<Topic>,
+    phase: Phase,
+    /// The peer's Close is in.
+    peer_closed: bool,
+    close_timeout: Duration,
+    /// Never later than the first deadline, and often earlier.
+    alarm: Option<Instant>,
+    /// How the connection is to be ended at the next chance.
+    hang_up: Option<HangUp>,
+}
+
+/// What a machine asks of its connection. A failure is reported with [`Machine::handle_end`].
+pub trait Transport {
+    /// Keeps memory exposed until it is dropped.
+    type Exposure;
+
+    /// Posts a Send. The buffer goes back through [`Machine::handle_sent`].
+    fn send(&mut self, packet: Buffer);
+
+    /// Posts a Read. The buffer goes back through [`Machine::handle_read`].
+    fn read(&mut self, id: u64, sink: Buffer, from: RemoteBuffer);
+
+    /// Lets the peer read `body`, unless the connection has failed.
+    fn expose(&mut self, body: Bytes) -> Option<(Self::Exposure, RemoteBuffer)>;
+
+    /// Closes the connection once posted work is done.
+    fn shutdown(&mut self);
+
+    /// Fails the connection.
+    fn abort(&mut self);
+}
+
+/// Why an operation has no result.
+#[derive(Debug)]
+pub enum Stop {
+    /// Nothing was done. Try again once [`Machine::poll_topic`] gives this, or [`Topic::All`].
+    Wait(Topic),
+    /// It failed.
+    Failed(Error),
+}
+
+/// Something that an operation can wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    /// The channel is closing or over, which concerns every operation.
+    All,
+    /// A Send can be started.
+    Room,
+    /// Some stream has a message.
+    AnyMessage,
+    /// This stream has a message.
+    Message(u16),
+    /// The peer has taken messages from this stream.
+    Taken(u16),
+    /// A request is whole.
+    Request,
+    /// This call has its result.
+    Answer(CallId),
+}
+
+enum Phase {
+    Open,
+    /// This end is finishing what it owes. It gives up at the deadline.
+    Draining(Instant),
+    /// This end's Close is written.
+    Closing(Instant),
+    Closed,
+    Lost(Error),
+}
+
+enum HangUp {
+    Shutdown,
+    Abort,
+}
+
+/// In the id of a Read, tells a request from a response.
+const REQUEST_READ: u64 = 1 << 32;
+
+impl<E> Machine<E> {
+    /// The most Sends that are posted and not complete. Reads add two for each of `local.calls`.
+    pub const MAX_SENDS: usize = link::MAX_SENDS;
+
+    /// The initiator, once it has the `reply` to its `request`. Gives the first call too, if the
+    /// request held one.
+    pub fn initiator(
+        request: &Hello<'_>,
+        reply: &Hello<'_>,
+        deadline: Option<Instant>,
+        close_timeout: Duration,
+    ) -> (Self, Option<CallId>) {
+        let mut machine = Self::new(request.limits, reply.limits, close_timeout);
+        // Not every back end sends an RTR, and without an FPDU the responder could not speak.
+        machine.link.write(Frame::Grant);
+        machine.flush();
+        let first = request
+            .first_call
+            .map(|(window, _)| machine.adopt_first_call(window, deadline));
+        (machine, first)
+    }
+
+    /// The responder that answers `request` with `limits`.
+    pub fn responder(limits: Limits, request: &Hello<'_>, close_timeout: Duration) -> Self {
+        let mut machine = Self::new(limits, request.limits, close_timeout);
+        if let Some((window, body)) = request.first_call {
+            machine.admit(0, window, Body::Inline(body));
+        }
+        machine
+    }
+
+    /// Takes in a Send. Its receive must be posted again before the next
+    /// [`transmit`](Self::transmit), which may grant it.
+    pub fn handle_packet(&mut self, packet: &[u8], now: impl Fn() -> Instant) {
+        if !self.is_over()
+            && let Err(violation) = self.take_frames(packet, now)
+        {
+            self.fail(Cause::Violation(violation));
+        }
+    }
+
+    /// Takes back the buffer of a Send that has completed.
+    pub fn handle_sent(&mut self, packet: Buffer) {
+        drop(packet);
+        self.announce_room();
+    }
+
+    /// Takes the data of a Read that has completed.
+    pub fn handle_read(&mut self, id: u64, sink: Buffer) {
+        if self.is_over() {
+            return;
+        }
+        let body = self.bodies.wrap(sink);
+        match id & REQUEST_READ {
+            0 => self.handle_response_read(CallId(id as u32), body),
+            _ => self.handle_request_read(id as u32, body),
+        }
+    }
+
+    /// Reports that the connection has ended: with `error`, or by the peer's clean close.
+    pub fn handle_end(&mut self, error: Option<iwarp::Error>) {
+        if matches!(self.phase, Phase::Closing(_)) && self.peer_closed {
+            self.phase = Phase::Closed;
+            self.hang_up = Some(HangUp::Shutdown);
+            self.topics.push(Topic::All);
+        }
+        self.fail(error.map_or(Cause::HungUp, Cause::Connection));
+    }
+
+    /// Acts on the deadlines that have passed.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if self.alarm.take_if(|alarm| *alarm <= now).is_none() {
+            return;
+        }
+        self.expire_calls(now);
+        match self.phase {
+            Phase::Draining(end) | Phase::Closing(end) if end > now => self.set_alarm(end),
+            Phase::Draining(_) | Phase::Closing(_) => self.fail(Cause::CloseTimedOut),
+            _ => {}
+        }
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    #[inline]
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.alarm
+    }
+
+    /// Something that has changed.
+    #[inline]
+    pub fn poll_topic(&mut self) -> Option<Topic> {
+        self.topics.pop()
+    }
+
+    /// Writes what is owed, and posts the Sends that are full or flushed. Gives whether a Send is
+    /// left open, in which further frames gather until [`flush`](Self::flush).
+    #[inline]
+    pub fn transmit(&mut self, transport: &mut impl Transport<Exposure = E>) -> bool {
+        if matches!(self.phase, Phase::Open | Phase::Draining(_)) {
+            self.write_stream_reports();
+            self.write_answers(transport);
+            self.write_calls(transport);
+            self.write_close();
+        }
+        let silent = self.peer_closed && matches!(self.phase, Phase::Closing(_));
+        if !self.is_over() {
+            while let Some(packet) = self.link.poll_packet(!silent) {
+                transport.send(packet);
+            }
+        }
+        match self.hang_up.take() {
+            Some(HangUp::Shutdown) => transport.shutdown(),
+            Some(HangUp::Abort) => transport.abort(),
+            None => {}
+        }
+        self.link.is_open() && !self.is_over()
+    }
+
+    /// Makes the next [`transmit`](Self::transmit) post the open Send.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.link.seal();
+    }
+
+    /// Begins to close. Messages and responses still go out, and this end's calls are cancelled.
+    pub fn close(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Open) {
+            let deadline = now + self.close_timeout;
+            self.phase = Phase::Draining(deadline);
+            self.set_alarm(deadline);
+            self.report_all_streams();
+            self.cancel_calls(&Error::Closed);
+            self.drop_requests();
+            self.topics.push(Topic::All);
+        }
+    }
+
+    /// How the channel ended, once it has.
+    pub fn closed(&self) -> Result<Ledger, Stop> {
+        match &self.phase {
+            Phase::Closed => Ok(self.ledger()),
+            _ => Err(self.lost_or_wait(Topic::All)),
+        }
+    }
+
+    /// Gives the channel up.
+    pub fn abort(&mut self) {
+        self.fail(Cause::Aborted);
+    }
+
+    /// Whether the channel is closed or lost. Messages may remain to be taken.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Closed | Phase::Lost(_))
+    }
+
+    /// Fails unless new messages, calls and responses are allowed.
+    #[inline]
+    pub fn check_open(&self) -> Result<(), Error> {
+        match &self.phase {
+            Phase::Open => Ok(()),
+            Phase::Lost(error) => Err(error.clone()),
+            _ => Err(Error::Closed),
+        }
+    }
+
+    fn new(local: Limits, peer: Limits, close_timeout: Duration) -> Self {
+        let (local, peer) = (local.at_least_minimum(), peer.at_least_minimum());
+        Self {
+            link: Link::new(&local, &peer),
+            streams: Streams::default(),
+            client: Client::new(),
+            server: Server::new(),
+            bodies: Bodies::new(local.max_body as usize),
+            topics: Vec::new(),
+            phase: Phase::Open,
+            peer_closed: false,
+            alarm: None,
+            hang_up: None,
+            close_timeout,
+            local,
+            peer,
+        }
+    }
+
+    fn take_frames(
+        &mut self,
+        mut packet: &[u8],
+        now: impl Fn() -> Instant,
+    ) -> Result<(), Violation> {
+        self.link.handle_packet()?;
+        loop {
+            let (frame, credits) = Frame::parse(&mut packet)?;
+            if credits > 0 {
+                self.link.handle_grant(credits)?;
+                self.announce_room();
+            }
+            match frame {
+                Frame::Grant => {}
+                _ if self.peer_closed => return Err(Violation::AfterClose),
+                Frame::Message(stream, message) => self.handle_message(stream, message)?,
+                Frame::Ask(stream) => self.handle_ask(stream)?,
+                Frame::Taken(stream, count, bytes) => self.handle_taken(stream, count, bytes)?,
+                Frame::Call(id, window, body) => self.handle_call(id, window, body)?,
+                Frame::Response(id, body) => self.handle_answer(id, Ok(body))?,
+                Frame::Failure(id, failure) => self.handle_answer(id, Err(failure))?,
+                Frame::Forget(id) => self.handle_forget(id),
+                Frame::Close => self.handle_close(now()),
+            }
+            if packet.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn handle_close(&mut self, now: Instant) {
+        // Only the end that hears the second Close hangs up: a device may drop what is in flight.
+        if matches!(self.phase, Phase::Closing(_)) {
+            self.hang_up = Some(HangUp::Shutdown);
+        }
+        self.peer_closed = true;
+        self.topics.push(Topic::All);
+        self.close(now);
+    }
+
+    /// Close goes last, when no Read of this end's is under way and no response awaits one.
+    #[inline]
+    fn write_close(&mut self) {
+        if let Phase::Draining(deadline) = self.phase
+            && self.streams.is_settled()
+            && self.client.is_settled()
+            && self.server.is_settled()
+            && self.link.write(Frame::Close)
+        {
+            self.phase = Phase::Closing(deadline);
+            self.flush();
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: Cause) {
+        if self.is_over() {
+            return;
+        }
+        let ledger = self.ledger();
+        let error = Error::Lost { cause, ledger };
+        self.cancel_calls(&error);
+        self.client.release_all();
+        self.server = Server::new();
+        self.phase = Phase::Lost(error);
+        self.hang_up = Some(HangUp::Abort);
+        self.topics.push(Topic::All);
+    }
+
+    fn lost_or_wait(&self, topic: Topic) -> Stop {
+        match &self.phase {
+            Phase::Lost(error) => Stop::Failed(error.clone()),
+            _ => Stop::Wait(topic),
+        }
+    }
+
+    fn announce_room(&mut self) {
+        if self.link.take_refusal() {
+            self.topics.push(Topic::Room);
+        }
+    }
+
+    fn set_alarm(&mut self, deadline: Instant) {
+        self.alarm = Some(self.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl<E> fmt::Debug for Machine<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine")
+            .field("local", &self.local)
+            .field("peer", &self.peer)
+            .finish_non_exhaustive()
+    }
+}
