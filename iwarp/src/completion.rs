@@ -44,9 +44,16 @@ impl Completion {
     /// The message, if this is a receive into one buffer that took one.
     #[inline]
     pub fn message(&self) -> Option<&[u8]> {
-        self.memory
-            .as_slice()
-            .filter(|_| matches!(self.result, Ok(Outcome::Received(_))))
+        self.received().and(self.memory.as_slice())
+    }
+
+    /// The flags, invalidated STag and Immediate Data, if this is a receive that took a message.
+    #[inline]
+    pub fn received(&self) -> Option<Received> {
+        match self.result {
+            Ok(Outcome::Received(received)) => Some(received),
+            _ => None,
+        }
     }
 
     /// Whether the outcome is [`Outcome::Closed`].

@@ -154,6 +154,10 @@ impl Engine {
                 memory: work.inner.buffer,
             });
         }
+        // Unsignalled work leaves no completion to wait for, so gathering must not be what stops it.
+        if !work.inner.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {
+            self.flush(io, key);
+        }
         let alone = work.inner.signalled && self.completions.len() == 0;
         let slot = &mut self.slots[key];
         if let Err(mut refused) = slot.link.post(work.inner) {

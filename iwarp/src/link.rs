@@ -18,6 +18,11 @@ pub(crate) trait Link: Send {
     /// Queues `work`. It need not leave before [`flush`](Self::flush).
     fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError>;
 
+    /// Whether [`post`](Self::post) has no room, and a flush might make some.
+    fn is_full(&self) -> bool {
+        false
+    }
+
     /// Queues a receive. Gives whether input was waiting for it.
     fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError>;
 

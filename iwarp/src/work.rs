@@ -140,6 +140,9 @@ impl<'a> Work<'a> {
 
     /// Asks for no completion on success: the memory is then dropped, which returns a pool's buffer
     /// to the pool. A failure still completes.
+    ///
+    /// In a long run of posts, leave some signalled: after [`Error::QueueFull`], only a completion
+    /// tells that there is room again.
     #[inline]
     pub fn unsignalled(mut self) -> Self {
         self.inner.signalled = false;

@@ -41,7 +41,8 @@ pub struct Payload<'a> {
 
 /// Where a receive or Read puts its bytes.
 ///
-/// It converts from a [`Buffer`], a vector of them, a `Vec<u8>` or a `BytesMut`.
+/// It converts from a [`Buffer`], a vector of them, a `Vec<u8>` or a `BytesMut`. For each of them,
+/// a receive uses the capacity and a Read the length.
 #[derive(Debug)]
 pub struct Sink(pub(crate) Memory);
 
@@ -187,13 +188,30 @@ macro_rules! conversions {
 
 conversions! {
     Buffer => Buffer, Sink;
-    Vec<u8> => Buffer, Sink;
-    BytesMut => Buffer, Sink;
+    Vec<u8> => Buffer;
+    BytesMut => Buffer;
     Vec<Buffer> => List, Sink;
     SharedBuffer => Shared;
     Bytes => Shared;
     Vec<SharedBuffer> => SharedList;
 }
+
+macro_rules! growable_sinks {
+    ($($from:ty),*) => {$(
+        impl From<$from> for Sink {
+            #[inline]
+            fn from(mut bytes: $from) -> Self {
+                let len = bytes.len();
+                bytes.resize(bytes.capacity(), 0);
+                let mut buffer = Buffer::from(bytes);
+                buffer.set_len(len);
+                buffer.into()
+            }
+        }
+    )*};
+}
+
+growable_sinks!(Vec<u8>, BytesMut);
 
 impl From<Memory> for Payload<'_> {
     #[inline]

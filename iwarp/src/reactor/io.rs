@@ -18,7 +18,7 @@ pub(crate) struct Io {
     /// This turn is a poll by an application that has no event loop, so no wake-up need be arranged
     /// as long as the state says that it is busy.
     pub(crate) spinning: bool,
-    registry: Registry,
+    registry: Arc<Registry>,
     /// Being a descriptor, the alarm also wakes a loop that this reactor is nested in.
     timer: TimerFd,
     alarm: Option<Instant>,
@@ -27,10 +27,9 @@ pub(crate) struct Io {
 }
 
 impl Io {
-    pub(super) fn new(registry: &Registry, clock: Option<Arc<dyn Clock>>) -> io::Result<Self> {
+    pub(super) fn new(registry: Arc<Registry>, clock: Option<Arc<dyn Clock>>) -> io::Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
-        let registry = registry.try_clone()?;
         let io = Self {
             changed: false,
             spinning: false,

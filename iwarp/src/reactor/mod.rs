@@ -11,12 +11,12 @@ mod tokio;
 
 use std::{
     ops::{Deref, DerefMut},
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::AsRawFd,
     sync::Arc,
     time::Duration,
 };
 
-use mio::{Events, Poll, Token, unix::SourceFd};
+use mio::{Events, Poll, Registry, Token, unix::SourceFd};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -47,13 +47,14 @@ pub(crate) trait Driven: Send + 'static {
 
 pub(crate) struct Reactor<S> {
     #[cfg(feature = "tokio")]
-    tokio: std::sync::OnceLock<::tokio::io::unix::AsyncFd<OwnedFd>>,
+    tokio: std::sync::OnceLock<::tokio::io::unix::AsyncFd<Arc<Registry>>>,
     #[cfg(feature = "tokio")]
     tasks: ::tokio::sync::Notify,
     inner: Mutex<Inner<S>>,
     followers: Condvar,
     waker: mio::Waker,
-    epoll: OwnedFd,
+    /// Shared rather than duplicated: with a queue for each connection, descriptors add up.
+    epoll: Arc<Registry>,
     helper: Option<helper::Signals>,
 }
 
@@ -93,6 +94,7 @@ impl<S: Driven> Reactor<S> {
         clock: Option<Arc<dyn Clock>>,
     ) -> std::io::Result<Self> {
         let poll = Poll::new()?;
+        let epoll = Arc::new(poll.registry().try_clone()?);
         Ok(Self {
             #[cfg(feature = "tokio")]
             tokio: Default::default(),
@@ -100,11 +102,11 @@ impl<S: Driven> Reactor<S> {
             tasks: Default::default(),
             followers: Condvar::new(),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
-            epoll: poll.registry().as_fd().try_clone_to_owned()?,
+            epoll: epoll.clone(),
             helper: helper.then(helper::Signals::new).transpose()?,
             inner: Mutex::new(Inner {
                 state,
-                io: Io::new(poll.registry(), clock)?,
+                io: Io::new(epoll, clock)?,
                 poller: Some(Box::new((poll, Events::with_capacity(256)))),
                 woken: false,
                 overflowed: false,

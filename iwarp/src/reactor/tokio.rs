@@ -1,7 +1,8 @@
 //! Waiting on tokio. The task that waits drives the state, as a thread would.
 
-use std::{future::poll_fn, os::fd::OwnedFd, pin::pin, task::Poll};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll};
 
+use mio::Registry;
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{Driven, Reactor};
@@ -48,7 +49,7 @@ impl<S: Driven> Reactor<S> {
         }
     }
 
-    fn registered(&self) -> std::io::Result<&AsyncFd<OwnedFd>> {
+    fn registered(&self) -> std::io::Result<&AsyncFd<Arc<Registry>>> {
         if let Some(epoll) = self.tokio.get() {
             return Ok(epoll);
         }
@@ -56,9 +57,9 @@ impl<S: Driven> Reactor<S> {
         match self.tokio.get() {
             Some(epoll) => Ok(epoll),
             None => {
-                let fd = self.epoll.try_clone()?;
+                let fd = self.epoll.clone();
                 #[allow(unsafe_code)]
-                // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+                // SAFETY: a registry's descriptor stays open, and the same, for as long as it is held.
                 let epoll = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?;
                 Ok(self.tokio.get_or_init(|| epoll))
             }

@@ -300,13 +300,18 @@ impl Link for TcpLink {
 
     #[inline]
     fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
-        if self.core.queued().0 >= self.send_depth {
+        if self.is_full() {
             return Err(PostError {
                 error: Error::QueueFull,
                 memory: work.buffer,
             });
         }
         self.core.post(work).map_err(|refused| self.refuse(refused))
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.core.queued().0 >= self.send_depth
     }
 
     #[inline]
