@@ -26,6 +26,12 @@ pub(crate) struct Endpoint {
     #[arg(short, long)]
     port: Option<u16>,
 
+    /// What carries the connection
+    #[arg(long, value_enum, default_value_t = Backend::Auto, help_heading = CONNECTION)]
+    backend: Backend,
+    /// Let `--backend auto` choose a software device, such as siw
+    #[arg(long, help_heading = CONNECTION)]
+    software_devices: bool,
     /// Ask the peer for MPA markers
     #[arg(long, help_heading = CONNECTION)]
     markers: bool,
@@ -47,6 +53,16 @@ pub(crate) struct Endpoint {
     /// Record the traffic for Wireshark (the client's, when running both ends)
     #[arg(long, value_name = "FILE", help_heading = CONNECTION)]
     pcap: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Backend {
+    /// An iWARP card if the route is on one that can do what is asked, or else TCP
+    Auto,
+    /// This stack's own protocol code, over kernel TCP
+    Tcp,
+    /// An iWARP device, siw included
+    Rnic,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -117,6 +133,12 @@ impl Endpoint {
 
     fn untapped(&self) -> Config {
         let config = Config::default()
+            .backend(match self.backend {
+                Backend::Auto => iwarp::Backend::Auto,
+                Backend::Tcp => iwarp::Backend::Tcp,
+                Backend::Rnic => iwarp::Backend::Rnic,
+            })
+            .software_devices(self.software_devices)
             .markers(self.markers)
             .crc(!self.no_crc)
             .revision(if self.mpa_rev == 1 {

@@ -1,5 +1,6 @@
 //! The `iwarp` command.
 
+mod devices;
 mod endpoint;
 mod interrupt;
 mod perf;
@@ -34,6 +35,7 @@ struct Arguments {
 enum Command {
     Ping(ping::Arguments),
     Perf(perf::Arguments),
+    Devices(devices::Arguments),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(iwarp completions bash)")]
     Completions {
@@ -59,6 +61,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Ping(arguments) => ping::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments),
+        Command::Devices(arguments) => devices::run(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {

@@ -22,12 +22,15 @@ pub enum Backend {
 
 /// What a connection's back end can do. TCP can do all of it.
 ///
-/// A call that needs what is missing fails with [`Error::Unsupported`].
+/// A call that needs what is missing fails with [`Error::Unsupported`] or, in startup,
+/// [`Error::NoOffload`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// A responder can send with its Reply, and an initiator can take that.
     pub early_fpdus: bool,
+    /// [`Outgoing::request`](crate::Outgoing::request) works.
+    pub pauses_after_reply: bool,
     /// [`Exposed::watch`](crate::Exposed::watch) works.
     pub memory_watches: bool,
     /// Atomics can be posted and served. A device takes no masks.
@@ -93,6 +96,7 @@ pub enum Reason {
 impl Capabilities {
     pub(crate) const TCP: Self = Self {
         early_fpdus: true,
+        pauses_after_reply: true,
         memory_watches: true,
         atomics: true,
         immediate_data: true,
@@ -106,6 +110,28 @@ impl Capabilities {
         max_private_data: MAX_PRIVATE_DATA - 4,
         max_list: Memory::MAX_LIST,
     };
+}
+
+impl Backend {
+    /// What becomes of an attempt to offload that failed for `reason`: TCP, unless that is ruled out.
+    pub(crate) fn fall_back(self, reason: Reason) -> Result<Reason, Error> {
+        match (self, reason) {
+            (Self::Tcp, _) => Ok(Reason::Configured),
+            (Self::Auto, reason) => Ok(reason),
+            (Self::Rnic, Reason::Failed(error)) => Err(Arc::unwrap_or_clone(error)),
+            (Self::Rnic, reason) => Err(Error::NoOffload(reason)),
+        }
+    }
+}
+
+impl Reason {
+    pub(crate) const STREAM_IN_USE: Self = Self::Setting("a stream that is already in use");
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self::Failed(Arc::new(error))
+    }
 }
 
 impl fmt::Display for Backend {

@@ -30,6 +30,8 @@ pub struct Config {
 }
 
 impl Config {
+    pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+
     /// Which implementation to use. Default: [`Backend::Auto`].
     pub fn backend(mut self, backend: Backend) -> Self {
         self.backend = backend;
@@ -163,7 +165,7 @@ impl Default for Config {
             software_devices: false,
             protocol: rdmap::Config::default(),
             reconnect: true,
-            peer_timeout: Duration::from_secs(30),
+            peer_timeout: Self::PEER_TIMEOUT,
             send_depth: 1024,
             receive_depth: 1024,
             max_pending: 256,

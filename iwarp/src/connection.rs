@@ -8,10 +8,11 @@ use bytes::Bytes;
 
 use crate::{
     Access, Backend, Capabilities, CompletionQueue, Config, ConnectionId, Counters, Error,
-    Exposable, Exposed, Frame, Memory, Negotiated, Outgoing, Payload, PostError, Reason,
+    Exposable, Exposed, Frame, Kind, Memory, Negotiated, Outgoing, Payload, PostError, Reason,
     RemoteBuffer, Result, Sink, State, Work,
     engine::{Handle, Milestone},
-    link::{Context, Link, Step},
+    link::{Belongings, Context, Link, Step},
+    tcp,
 };
 
 /// An iWARP connection: what libibverbs calls a queue pair.
@@ -270,6 +271,30 @@ impl Connection {
     pub(crate) fn because(mut self, reason: Reason) -> Self {
         self.reason = reason;
         self
+    }
+
+    /// Moves an idle, offloaded connection to TCP, with all that was posted to it and exposed on it.
+    pub(crate) fn move_to_tcp(&self, origin: tcp::Origin, config: &Config) -> Result<()> {
+        self.handle.replace(|link, cx| {
+            let mut belongings = Belongings::default();
+            *link = tcp::take_over(origin, config, cx, || {
+                belongings = link.surrender();
+                std::mem::take(&mut belongings.regions)
+            })?;
+            let Belongings { work, receives, .. } = belongings;
+            for (id, memory) in receives {
+                if let Err(PostError { error, memory }) = link.post_receive(id, memory) {
+                    cx.complete(id, Kind::Receive, Err(error), memory, true);
+                }
+            }
+            for work in work {
+                let (id, kind) = (work.id, work.operation.kind());
+                if let Err(PostError { error, memory }) = link.post(work) {
+                    cx.complete(id, kind, Err(error), memory, true);
+                }
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn start(&self, step: Step<'_>) -> Result<()> {

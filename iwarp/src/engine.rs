@@ -115,7 +115,6 @@ impl Handle {
     }
 
     /// Lets `f` put another link in the place of an idle one.
-    #[allow(dead_code)]
     pub(crate) fn replace<T>(
         &self,
         f: impl FnOnce(&mut Box<dyn Link>, &mut Context<'_>) -> T,

@@ -15,6 +15,9 @@ pub enum Error {
     /// The peer broke the protocol, and this end ended the connection.
     #[error("{0} (error {code}, {section})", code = .0.code(), section = .0.section())]
     Protocol(Fault),
+    /// The peer broke the protocol, and a device ended the connection. This is all that it tells.
+    #[error("the device ended the connection for {0} by the peer")]
+    Violation(&'static str),
     /// The peer ended the connection with a Terminate.
     #[error("terminated by the peer: {0}")]
     Terminated(Arc<Terminate>),
@@ -104,6 +107,7 @@ impl Error {
             _ if corrupt => Blame::Network,
             Self::Terminated(terminate) if terminate.code.error_type != 0 => Blame::Local,
             Self::Protocol(_)
+            | Self::Violation(_)
             | Self::Terminated(_)
             | Self::Rejected(_)
             | Self::TimedOut(_)

@@ -9,16 +9,24 @@ use crate::{
     Backend, Capabilities, CompletionQueue, Config, Connection, Frame, Reason, Reclaimed, Result,
     link::Step,
     policy::StartupPolicy,
+    rnic,
     tcp::{self, Greeted, Greeting, Stream},
 };
 
-/// A Request that awaits the application's answer. Dropping it closes TCP with no Reply.
+/// A Request that awaits the application's answer. Dropping it closes TCP with no Reply, or has a
+/// device reject it.
 #[derive(Debug)]
 #[must_use = "the initiator waits for an answer"]
 pub struct Incoming {
-    greeted: Box<Greeted>,
+    request: Request,
     config: Config,
     reason: Reason,
+}
+
+#[derive(Debug)]
+enum Request {
+    Tcp(Box<Greeted>),
+    Rnic(Box<rnic::Request>),
 }
 
 /// A connection whose Reply has not been sent.
@@ -34,18 +42,25 @@ impl Incoming {
     /// Begins MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3), and blocks until
     /// the Request is in. `unread` is what the application has read beyond its own protocol.
     pub fn from_stream(stream: TcpStream, unread: &[u8], config: &Config) -> Result<Self> {
+        config.backend.fall_back(Reason::STREAM_IN_USE)?;
         let greeting = Greeting::new(Stream::adopt(stream, config)?, unread);
         Ok(Self::new(greeting.wait(config)?, config))
     }
 
     /// The initiator's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.greeted.stream.peer
+        match &self.request {
+            Request::Tcp(greeted) => greeted.stream.peer,
+            Request::Rnic(request) => request.peer,
+        }
     }
 
     /// The Request as it came, with the initiator's IRD and ORD.
     pub fn request(&self) -> &Frame {
-        &self.greeted.request
+        match &self.request {
+            Request::Tcp(greeted) => &greeted.request,
+            Request::Rnic(request) => &request.frame,
+        }
     }
 
     /// The Request's private data.
@@ -55,7 +70,10 @@ impl Incoming {
 
     /// The back end that the Request came to, and that the connection will have.
     pub fn backend(&self) -> Backend {
-        Backend::Tcp
+        match &self.request {
+            Request::Tcp(_) => Backend::Tcp,
+            Request::Rnic(_) => Backend::Rnic,
+        }
     }
 
     /// Why it is that one.
@@ -65,10 +83,16 @@ impl Incoming {
 
     /// What that back end can do.
     pub fn capabilities(&self) -> Capabilities {
-        Capabilities::TCP
+        match &self.request {
+            Request::Tcp(_) => Capabilities::TCP,
+            Request::Rnic(request) => request.capabilities(),
+        }
     }
 
     /// Changes the listener's settings for this connection alone.
+    ///
+    /// The [back end](Self::backend) is settled by now. A setting that it cannot honour fails
+    /// [`prepare`](Self::prepare).
     pub fn configure(mut self, change: impl FnOnce(Config) -> Config) -> Self {
         self.config = change(self.config);
         self
@@ -81,7 +105,13 @@ impl Incoming {
 
     /// Makes the connection, on `queue`, without answering yet.
     pub fn prepare(self, queue: &CompletionQueue) -> Result<Accepting> {
-        let connection = tcp::open(tcp::Origin::Respond(self.greeted), queue, &self.config)?;
+        let connection = match self.request {
+            Request::Tcp(greeted) => {
+                self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
+                tcp::open(tcp::Origin::Respond(greeted), queue, &self.config)?
+            }
+            Request::Rnic(request) => request.open(queue, &self.config)?,
+        };
         Ok(Accepting(connection.because(self.reason)))
     }
 
@@ -94,22 +124,41 @@ impl Incoming {
     /// Refuses the connection. Gives back the TCP stream, if there is one to give; dropping that
     /// closes it.
     pub fn reject(self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
-        self.greeted.reject(&self.config, private_data)
+        match self.request {
+            Request::Tcp(greeted) => greeted.reject(&self.config, private_data),
+            Request::Rnic(request) => request.reject(private_data).map(|()| None),
+        }
     }
 
     pub(crate) fn new(greeted: Greeted, config: &Config) -> Self {
         Self {
-            greeted: Box::new(greeted),
+            request: Request::Tcp(Box::new(greeted)),
             config: config.clone(),
-            reason: Reason::Configured,
+            reason: match config.backend {
+                Backend::Tcp => Reason::Configured,
+                _ => Reason::STREAM_IN_USE,
+            },
         }
+    }
+
+    pub(crate) fn offloaded(request: rnic::Request, config: &Config, reason: Reason) -> Self {
+        Self {
+            request: Request::Rnic(Box::new(request)),
+            config: config.clone(),
+            reason,
+        }
+    }
+
+    pub(crate) fn because(self, reason: Reason) -> Self {
+        Self { reason, ..self }
     }
 }
 
 impl Accepting {
     /// Sends the Reply. Never blocks.
     ///
-    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251.
+    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251, and a
+    /// device sends no more.
     pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
         self.0.start(Step::Accept { private_data })?;
         Ok(self.0)

@@ -14,6 +14,7 @@ mod outgoing;
 mod queue;
 mod reactor;
 mod receive_queue;
+mod rnic;
 pub mod sim;
 #[cfg(feature = "pcap")]
 mod tap;
@@ -40,6 +41,7 @@ pub use memory::{
 pub use outgoing::{Outgoing, Replied};
 pub use queue::CompletionQueue;
 pub use receive_queue::ReceiveQueue;
+pub use rnic::{Device, DeviceKind, Limits, devices};
 #[cfg(feature = "pcap")]
 pub use tap::{Direction, Flow, Tap};
 pub use tcp::Reclaimed;

@@ -5,9 +5,11 @@ use std::{collections::VecDeque, net::SocketAddr, time::Instant};
 use iwarp_rdmap as rdmap;
 use mio::Token;
 
+pub(crate) use crate::rnic::is_device_failure;
 use crate::{
-    Access, Capabilities, Completion, ConnectionId, Counters, Error, Frame, Memory, Negotiated,
-    PostError, RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io, tcp,
+    Access, Capabilities, Completion, ConnectionId, Counters, Error, Frame, Kind, Memory,
+    Negotiated, Outcome, PostError, RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io,
+    tcp,
 };
 
 /// One connection of one back end. No method blocks.
@@ -79,6 +81,19 @@ pub(crate) trait Link: Send {
     fn capabilities(&self) -> Capabilities {
         Capabilities::TCP
     }
+
+    /// Empties an idle, offloaded link that a TCP one is about to replace.
+    fn surrender(&mut self) -> Belongings {
+        Belongings::default()
+    }
+}
+
+/// What the application has given a link.
+#[derive(Default)]
+pub(crate) struct Belongings {
+    pub(crate) work: Vec<rdmap::Work<Memory>>,
+    pub(crate) receives: Vec<(u64, Memory)>,
+    pub(crate) regions: Vec<(RemoteBuffer, Region, Access)>,
 }
 
 /// A step of startup that the application takes.
@@ -116,6 +131,31 @@ pub(crate) struct Context<'a> {
     pub(crate) id: ConnectionId,
     pub(crate) completions: &'a mut Completions,
     pub(crate) tcp: &'a mut tcp::Workspace,
+}
+
+impl Context<'_> {
+    /// Queues a completion of this link's, unless it is the success of unsignalled work.
+    #[inline]
+    pub(crate) fn complete(
+        &mut self,
+        id: u64,
+        kind: Kind,
+        result: Result<Outcome>,
+        memory: Memory,
+        signalled: bool,
+    ) {
+        let connection = self.id;
+        self.completions.push(
+            Completion {
+                id,
+                connection,
+                kind,
+                result,
+                memory,
+            },
+            signalled,
+        );
+    }
 }
 
 /// The completions that the application has yet to take.
@@ -164,6 +204,22 @@ impl Completions {
         self.queue.pop_front()
     }
 
+    /// Hands back a receive that a shared queue still held at its end.
+    pub(crate) fn push_unused(&mut self, id: u64, mut memory: Memory) {
+        memory.set_len(0);
+        let (connection, kind, result) = (ConnectionId::NONE, Kind::Receive, Ok(Outcome::Closed));
+        self.push(
+            Completion {
+                id,
+                connection,
+                kind,
+                result,
+                memory,
+            },
+            true,
+        );
+    }
+
     #[inline]
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut copy = self.spares.pop().unwrap_or_default();
@@ -193,9 +249,17 @@ pub(crate) const KEY_BITS: usize = usize::MAX >> 4;
 /// The key of the tokens that belong to a device, and to no one link.
 pub(crate) const DEVICE_KEY: usize = KEY_BITS - 2;
 
-/// Acts on an event with [`DEVICE_KEY`]. Gives whether every offloaded link should have it.
-pub(crate) fn is_device_failure(_event: &mio::event::Event) -> bool {
-    false
+/// Checks that a connection with `posted` receives may post one more. Its `depth` is zero if it
+/// draws on a shared queue.
+#[inline]
+pub(crate) fn check_receives(posted: usize, depth: usize) -> Result<()> {
+    match depth {
+        _ if posted < depth => Ok(()),
+        0 => Err(Error::Invalid(
+            "this connection has no receive queue of its own",
+        )),
+        _ => Err(Error::QueueFull),
+    }
 }
 
 /// The kernel's coarse clock, which moves every few milliseconds and is read with no system call.

@@ -1,13 +1,13 @@
 use std::{
-    fmt,
+    fmt, io,
     net::{SocketAddr, ToSocketAddrs},
     time::Duration,
 };
 
 use crate::{
-    Config, Error, Incoming, Result,
-    reactor::{Reactor, mio_source},
-    tcp::Acceptor,
+    Backend, Config, Error, Incoming, Reason, Result,
+    reactor::{Driven, Io, Reactor, mio_source},
+    rnic, tcp,
 };
 
 /// Waits for initiators, and gives each one's Request to the application.
@@ -15,8 +15,17 @@ use crate::{
 /// A client that is slow, silent or not an iWARP peer holds up no other and is never seen here: it
 /// is dropped, with a `tracing` event. A listener has no thread, and works only within its calls.
 pub struct Listener {
-    reactor: Reactor<Acceptor>,
+    reactor: Reactor<Acceptors>,
     address: SocketAddr,
+}
+
+/// One back end or, on a wildcard address, perhaps both.
+struct Acceptors {
+    /// With the reason why those who come this way are not offloaded.
+    tcp: Option<(tcp::Acceptor, Reason)>,
+    rnic: Option<rnic::Acceptor>,
+    /// They take turns.
+    rnic_first: bool,
 }
 
 impl Listener {
@@ -26,9 +35,16 @@ impl Listener {
         let addresses = address
             .to_socket_addrs()
             .map_err(|cause| Error::io("resolving the address", cause))?;
-        let (acceptor, address) = Acceptor::bind(addresses, config)?;
+        let mut bound = Err(Error::Invalid("the name has no address"));
+        for address in addresses {
+            bound = Acceptors::bind(address, config);
+            if bound.is_ok() {
+                break;
+            }
+        }
+        let (acceptors, address) = bound?;
         let failed = |cause| Error::io("creating a listener", cause);
-        let reactor = Reactor::new(acceptor, false, None).map_err(failed)?;
+        let reactor = Reactor::new(acceptors, false, None).map_err(failed)?;
         let locked = reactor.lock();
         locked.state.register(&locked.io).map_err(failed)?;
         drop(locked);
@@ -49,22 +65,22 @@ impl Listener {
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Incoming> {
         let timeout = Some(timeout).filter(|&timeout| timeout != Duration::MAX);
         self.reactor
-            .wait(timeout, Acceptor::pop)
+            .wait(timeout, Acceptors::pop)
             .ok_or(Error::Elapsed { held: false })
     }
 
     /// The next Request, if one is in. Never blocks.
     pub fn try_accept(&self) -> Option<Incoming> {
-        self.reactor.lock().poll(Acceptor::pop)
+        self.reactor.lock().poll(Acceptors::pop)
     }
 
     /// Waits for the next Request on tokio. Dropping the future loses nothing.
     #[cfg(feature = "tokio")]
     pub async fn accept_async(&self) -> Result<Incoming> {
-        self.reactor.wait_async(Acceptor::pop).await
+        self.reactor.wait_async(Acceptors::pop).await
     }
 
-    fn reactor(&self) -> &Reactor<Acceptor> {
+    fn reactor(&self) -> &Reactor<Acceptors> {
         &self.reactor
     }
 }
@@ -72,6 +88,84 @@ impl Listener {
 mio_source! {
     /// On each event, call [`try_accept`](Listener::try_accept) until it gives `None`.
     Listener
+}
+
+impl Acceptors {
+    fn bind(address: SocketAddr, config: &Config) -> Result<(Self, SocketAddr)> {
+        let on_tcp = || tcp::Acceptor::bind([address].into_iter(), config);
+        if config.backend == Backend::Auto && address.ip().is_unspecified() {
+            // TCP has every interface, and a card takes what comes to its own before TCP sees it.
+            let (tcp, address) = on_tcp()?;
+            let (rnic, reason) = match rnic::listen(address, config) {
+                Ok((rnic, _)) => (Some(rnic), Reason::NotOnDevice(address.ip())),
+                Err(reason) => (None, reason),
+            };
+            return Ok((
+                Self {
+                    tcp: Some((tcp, reason)),
+                    rnic,
+                    rnic_first: false,
+                },
+                address,
+            ));
+        }
+        let (tcp, rnic, address) = match rnic::listen(address, config) {
+            Ok((rnic, address)) => (None, Some(rnic), address),
+            Err(reason) => {
+                let reason = config.backend.fall_back(reason)?;
+                let (tcp, address) = on_tcp()?;
+                (Some((tcp, reason)), None, address)
+            }
+        };
+        Ok((
+            Self {
+                tcp,
+                rnic,
+                rnic_first: false,
+            },
+            address,
+        ))
+    }
+
+    fn register(&self, io: &Io) -> io::Result<()> {
+        self.tcp.iter().try_for_each(|(tcp, _)| tcp.register(io))?;
+        self.rnic.iter().try_for_each(|rnic| rnic.register(io))
+    }
+
+    fn pop(&mut self) -> Option<Incoming> {
+        let mut tcp = || {
+            let (tcp, reason) = self.tcp.as_mut()?;
+            Some(tcp.pop()?.because(reason.clone()))
+        };
+        let mut rnic = || self.rnic.as_mut()?.pop();
+        let incoming = match self.rnic_first {
+            true => rnic().or_else(tcp),
+            false => tcp().or_else(rnic),
+        }?;
+        self.rnic_first = incoming.backend() == Backend::Tcp;
+        Some(incoming)
+    }
+}
+
+impl Driven for Acceptors {
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        match (event.token(), &mut self.tcp, &mut self.rnic) {
+            (rnic::Acceptor::TOKEN, _, Some(rnic)) => rnic.handle_event(),
+            (_, Some((tcp, _)), _) => tcp.handle_event(event),
+            _ => {}
+        }
+    }
+
+    fn run(&mut self, io: &mut Io) {
+        io.changed |= self.rnic.as_ref().is_some_and(rnic::Acceptor::is_readable);
+        if let Some((tcp, _)) = &mut self.tcp {
+            tcp.run(io);
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.tcp.as_ref().is_some_and(|(tcp, _)| tcp.is_busy())
+    }
 }
 
 impl fmt::Debug for Listener {

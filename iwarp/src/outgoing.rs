@@ -1,14 +1,15 @@
 //! The initiator's steps through startup.
 
 use std::{
-    net::{TcpStream, ToSocketAddrs},
+    net::{SocketAddr, TcpStream, ToSocketAddrs},
     ops::Deref,
 };
 
 use crate::{
-    CompletionQueue, Config, Connection, Error, Result,
+    Backend, CompletionQueue, Config, Connection, Error, Reason, Result, State,
     engine::Milestone,
     link::Step,
+    rnic,
     tcp::{self, Stream},
 };
 
@@ -29,7 +30,11 @@ use crate::{
 /// ```
 #[derive(Debug)]
 #[must_use = "nothing is sent until it is told to connect"]
-pub struct Outgoing(Connection);
+pub struct Outgoing {
+    connection: Connection,
+    /// What it takes to go over TCP after all, if [`Backend::Auto`] has chosen a device.
+    fallback: Option<Box<(Vec<SocketAddr>, Config)>>,
+}
 
 /// A connection that has the Reply, and holds whatever came behind it.
 ///
@@ -41,7 +46,7 @@ pub struct Replied(Connection);
 
 impl Outgoing {
     /// Prepares a connection. A host name is resolved here, which blocks; its addresses are later
-    /// tried in order.
+    /// tried in order, but a device tries only one.
     pub fn new(
         address: impl ToSocketAddrs,
         queue: &CompletionQueue,
@@ -50,7 +55,15 @@ impl Outgoing {
         let addresses = address
             .to_socket_addrs()
             .map_err(|cause| Error::io("resolving the address", cause))?;
-        Self::over(tcp::Origin::dial(addresses.collect())?, queue, config)
+        let addresses: Vec<_> = addresses.collect();
+        match rnic::dial(&addresses, queue, config) {
+            Ok(connection) => Ok(Self {
+                connection,
+                fallback: (config.backend == Backend::Auto)
+                    .then(|| Box::new((addresses, config.clone()))),
+            }),
+            Err(reason) => Self::over_tcp(tcp::Origin::dial(addresses)?, reason, queue, config),
+        }
     }
 
     /// Prepares to begin MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3).
@@ -70,7 +83,8 @@ impl Outgoing {
 
     /// Sends the Request, and waits for the Reply.
     ///
-    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251.
+    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251, and a
+    /// device sends no more: beyond that, [`Backend::Auto`] moves the connection to TCP.
     pub fn connect(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
         replied(connection.wait_for(Milestone::Replied, None), &connection)?;
@@ -80,22 +94,15 @@ impl Outgoing {
     /// Sends the Request, and returns at once. Posted work leaves when the Reply is in, and
     /// [`Connection::watch`] reports how startup ends.
     pub fn start(self, private_data: &[u8]) -> Result<Connection> {
-        self.0.start(Step::Connect {
-            private_data,
-            pause: false,
-        })?;
-        Ok(self.0)
+        self.begin(private_data, false)
     }
 
     /// Like [`connect`](Self::connect), but stops after the Reply, for a ULP whose receives or Read
-    /// limits depend on the private data in it.
+    /// limits depend on the private data in it. No device can, so [`Backend::Auto`] uses TCP.
     pub fn request(self, private_data: &[u8]) -> Result<Replied> {
-        self.0.start(Step::Connect {
-            private_data,
-            pause: true,
-        })?;
-        self.0.wait_for(Milestone::Replied, None)?;
-        Ok(Replied(self.0))
+        let connection = self.begin(private_data, true)?;
+        connection.wait_for(Milestone::Replied, None)?;
+        Ok(Replied(connection))
     }
 
     /// [`connect`](Self::connect) on tokio. Dropping the future closes the connection.
@@ -112,12 +119,9 @@ impl Outgoing {
     /// [`request`](Self::request) on tokio. Dropping the future aborts the connection.
     #[cfg(feature = "tokio")]
     pub async fn request_async(self, private_data: &[u8]) -> Result<Replied> {
-        self.0.start(Step::Connect {
-            private_data,
-            pause: true,
-        })?;
-        self.0.wait_for_async(Milestone::Replied).await?;
-        Ok(Replied(self.0))
+        let connection = self.begin(private_data, true)?;
+        connection.wait_for_async(Milestone::Replied).await?;
+        Ok(Replied(connection))
     }
 
     pub(crate) fn over(
@@ -125,7 +129,40 @@ impl Outgoing {
         queue: &CompletionQueue,
         config: &Config,
     ) -> Result<Self> {
-        tcp::open(origin, queue, config).map(Self)
+        Self::over_tcp(origin, Reason::STREAM_IN_USE, queue, config)
+    }
+
+    fn over_tcp(
+        origin: tcp::Origin,
+        reason: Reason,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        let reason = config.backend.fall_back(reason)?;
+        let connection = tcp::open(origin, queue, config)?.because(reason);
+        Ok(Self {
+            connection,
+            fallback: None,
+        })
+    }
+
+    fn begin(self, private_data: &[u8], pause: bool) -> Result<Connection> {
+        let (mut connection, step) = (
+            self.connection,
+            Step::Connect {
+                private_data,
+                pause,
+            },
+        );
+        if let Some((addresses, config)) = self.fallback.map(|it| *it)
+            && let Err(reason) = rnic::check_step(step)
+            && connection.state() == State::Idle
+        {
+            connection.move_to_tcp(tcp::Origin::dial(addresses)?, &config)?;
+            connection = connection.because(reason);
+        }
+        connection.start(step)?;
+        Ok(connection)
     }
 }
 
@@ -141,7 +178,7 @@ impl Deref for Outgoing {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
-        &self.0
+        &self.connection
     }
 }
 

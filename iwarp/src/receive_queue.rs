@@ -1,11 +1,15 @@
-use std::{collections::VecDeque, fmt, sync::Arc};
+use std::{
+    collections::VecDeque,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use iwarp_rdmap::ReceiveSource;
 use parking_lot::Mutex;
 
 use crate::{
-    Completion, CompletionQueue, ConnectionId, Error, Kind, Memory, Outcome, PostError, Result,
-    Sink,
+    Completion, CompletionQueue, ConnectionId, Error, Kind, Memory, PostError, Result, Sink,
+    rnic::SharedReceives,
 };
 
 /// Receives that the connections of one completion queue share. See
@@ -13,7 +17,10 @@ use crate::{
 ///
 /// Connections that find it empty are served in turn as receives are posted. No receive is flushed
 /// when one of them closes: [`Connection::watch`](crate::Connection::watch) reports that. When the
-/// last handle goes, what is still posted completes with [`Outcome::Closed`].
+/// last handle goes, what is still posted completes with [`Outcome::Closed`](crate::Outcome::Closed).
+///
+/// It serves either TCP or one device, as its first connection decides. A device gives the remaining
+/// receives back only once its connections are over too.
 #[derive(Clone)]
 pub struct ReceiveQueue(Arc<Inner>);
 
@@ -21,6 +28,8 @@ struct Inner {
     queue: CompletionQueue,
     depth: usize,
     receives: Receives,
+    /// Once a connection has used it: the device's queue, or none for TCP. Set under the engine's lock.
+    home: OnceLock<Option<SharedReceives>>,
 }
 
 /// What connections hold. It has no handle to the queue that holds them.
@@ -34,6 +43,7 @@ impl ReceiveQueue {
             queue: queue.clone(),
             depth,
             receives: Receives::default(),
+            home: OnceLock::new(),
         }))
     }
 
@@ -44,15 +54,18 @@ impl ReceiveQueue {
             queue,
             depth,
             receives,
+            home,
         } = &*self.0;
+        if let Err(error) = memory.check() {
+            return Err(PostError { error, memory });
+        }
         let mut locked = queue.reactor().lock();
+        if let Some(Some(offloaded)) = home.get() {
+            return offloaded.post(id, memory);
+        }
         let mut posted = receives.0.lock();
-        let room = if posted.len() < *depth {
-            Ok(())
-        } else {
-            Err(Error::QueueFull)
-        };
-        if let Err(error) = room.and(memory.check()) {
+        if posted.len() >= *depth {
+            let error = Error::QueueFull;
             return Err(PostError { error, memory });
         }
         posted.push_back((id, memory));
@@ -64,16 +77,71 @@ impl ReceiveQueue {
         Ok(())
     }
 
-    /// The receives, for a connection on `queue`.
+    /// The receives, for a TCP connection on `queue`.
     pub(crate) fn source(&self, queue: &CompletionQueue) -> Result<Receives> {
+        self.check_queue(queue)?;
+        let _no_move_meanwhile = self.0.home.get().is_none().then(|| queue.reactor().lock());
+        match self.0.home.get_or_init(|| None) {
+            None => Ok(self.0.receives.clone()),
+            Some(_) => Err(ELSEWHERE),
+        }
+    }
+
+    /// The receives, for an offloaded connection on `queue`. The first moves them to the device's
+    /// queue that `create` gives.
+    pub(crate) fn on_device(
+        &self,
+        queue: &CompletionQueue,
+        create: impl FnOnce(usize) -> Result<SharedReceives>,
+    ) -> Result<SharedReceives> {
+        self.check_queue(queue)?;
+        let mut locked = queue.reactor().lock();
+        if let Some(home) = self.0.home.get() {
+            return home.clone().ok_or(ELSEWHERE);
+        }
+        let shared = create(self.0.depth)?;
+        for (id, memory) in self.0.receives.0.lock().drain(..) {
+            if let Err(PostError { error, mut memory }) = shared.post(id, memory) {
+                memory.set_len(0);
+                let (connection, kind, result) = (ConnectionId::NONE, Kind::Receive, Err(error));
+                locked.state.completions.push(
+                    Completion {
+                        id,
+                        connection,
+                        kind,
+                        result,
+                        memory,
+                    },
+                    true,
+                );
+                locked.io.changed = true;
+            }
+        }
+        self.0.home.get_or_init(|| Some(shared.clone()));
+        Ok(shared)
+    }
+
+    /// Whether a connection on this device could draw on the queue.
+    pub(crate) fn can_live_on(&self, device: &str) -> bool {
+        let home = self.0.home.get();
+        home.is_none_or(|home| home.as_ref().is_some_and(|it| it.is_on(device)))
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.0.depth
+    }
+
+    fn check_queue(&self, queue: &CompletionQueue) -> Result<()> {
         match self.0.queue.is(queue) {
-            true => Ok(self.0.receives.clone()),
+            true => Ok(()),
             false => Err(Error::Invalid(
                 "the receive queue belongs to another completion queue",
             )),
         }
     }
 }
+
+const ELSEWHERE: Error = Error::Invalid("the receive queue already serves another back end");
 
 impl ReceiveSource<Memory> for Receives {
     fn take(&mut self) -> Option<(u64, Memory)> {
@@ -84,20 +152,15 @@ impl ReceiveSource<Memory> for Receives {
 impl Drop for Inner {
     fn drop(&mut self) {
         let mut locked = self.queue.reactor().lock();
-        while let Some((id, mut memory)) = self.receives.take() {
-            memory.set_len(0);
-            let (connection, kind, result) =
-                (ConnectionId::NONE, Kind::Receive, Ok(Outcome::Closed));
-            locked.state.completions.push(
-                Completion {
-                    id,
-                    connection,
-                    kind,
-                    result,
-                    memory,
-                },
-                true,
-            );
+        let offloaded = self.home.take().flatten().map(SharedReceives::release);
+        for (id, memory) in self
+            .receives
+            .0
+            .lock()
+            .drain(..)
+            .chain(offloaded.unwrap_or_default())
+        {
+            locked.state.completions.push_unused(id, memory);
             locked.io.changed = true;
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 
-use super::view::View;
+use super::view::{Span, View};
 
 /// Bytes that only their holder can touch.
 ///
@@ -57,7 +57,7 @@ impl Buffer {
     /// `owner` moves, and must not be used in any other way.
     pub unsafe fn from_foreign(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
         // SAFETY: the caller's promise covers the view's.
-        Self::whole(unsafe { View::new(bytes, Box::new(owner)) })
+        Self::whole(unsafe { View::new(bytes, Box::new(owner), true) })
     }
 
     /// The most that the length can be.
@@ -128,6 +128,11 @@ impl Buffer {
         }
     }
 
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        self.view.span(self.len)
+    }
+
     /// The whole capacity.
     #[inline]
     pub(crate) fn room_mut(&mut self) -> &mut [u8] {
@@ -147,6 +152,11 @@ impl SharedBuffer {
         let mut view = self.0.clone();
         drop(view.split_off(range.end));
         Self(view.split_off(range.start))
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        self.0.span(usize::MAX)
     }
 }
 
@@ -175,7 +185,7 @@ impl From<BytesMut> for Buffer {
 impl From<Bytes> for SharedBuffer {
     fn from(bytes: Bytes) -> Self {
         // SAFETY: the bytes of a `Bytes` stay in place, and a `SharedBuffer` never writes.
-        Self(unsafe { View::new(NonNull::from(&bytes[..]), Box::new(bytes)) })
+        Self(unsafe { View::new(NonNull::from(&bytes[..]), Box::new(bytes), false) })
     }
 }
 

@@ -15,3 +15,4 @@ pub use posted::{Memory, Payload, Sink};
 pub(crate) use region::Region;
 pub use region::{Exposable, SharedRegion};
 pub use remote::RemoteBuffer;
+pub(crate) use view::{Registry, Span};

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bytes::{Bytes, BytesMut};
 use iwarp_rdmap::ddp;
 
-use super::{Buffer, SharedBuffer};
+use super::{Buffer, SharedBuffer, Span};
 use crate::{Error, Result};
 
 /// The memory of one operation, in the shape it was posted in.
@@ -106,6 +106,20 @@ impl Memory {
             buffer.set_len(len.min(buffer.capacity()));
             len -= buffer.len();
         }
+    }
+
+    /// The buffers that are not empty.
+    #[inline]
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+        let (owned, shared): (&[Buffer], &[SharedBuffer]) = match self {
+            Self::None | Self::Copied(_) => (&[], &[]),
+            Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
+            Self::Shared(buffer) => (&[], std::slice::from_ref(buffer)),
+            Self::List(list) => (list, &[]),
+            Self::SharedList(list) => (&[], list),
+        };
+        let spans = (owned.iter().map(Buffer::span)).chain(shared.iter().map(SharedBuffer::span));
+        spans.filter(|span| !span.bytes().is_empty())
     }
 
     #[inline]

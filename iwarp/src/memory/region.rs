@@ -1,11 +1,19 @@
 //! The kinds of memory that can be exposed.
+#![allow(unsafe_code)]
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
+};
 
 use iwarp_rdmap::ddp;
 use parking_lot::Mutex;
 
-use super::{Buffer, SharedBuffer};
+use super::{Buffer, SharedBuffer, Span};
 use crate::{Error, Result};
 
 /// Memory that [`Connection::expose`](crate::Connection::expose) takes: a [`Buffer`], a
@@ -15,7 +23,7 @@ pub trait Exposable: sealed::Convert {}
 /// Writable memory that several connections can expose at once.
 ///
 /// Each gets an STag of its own, so no peer can invalidate another's access. Atomics are atomic
-/// across all of them.
+/// across all of them that are on TCP, or on one device.
 #[derive(Clone)]
 pub struct SharedRegion(Arc<Mutex<Buffer>>);
 
@@ -27,7 +35,7 @@ impl SharedRegion {
 
     /// Copies the bytes at `offset` into `out`.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        read_at(&self.0.lock(), offset, out)
+        read_at(self.0.lock().span(), offset, out)
     }
 
     /// Copies `bytes` to `offset`.
@@ -90,17 +98,31 @@ exposable!(Buffer => Owned, SharedBuffer => ReadOnly, SharedRegion => Shared);
 
 impl Region {
     pub(crate) fn len(&self) -> usize {
-        ddp::Region::view(self, <[u8]>::len)
+        self.bytes().len()
+    }
+
+    /// Where the bytes are, for as long as the region lives.
+    pub(crate) fn bytes(&self) -> NonNull<[u8]> {
+        match self {
+            Self::Owned(buffer) => buffer.span().bytes(),
+            Self::ReadOnly(buffer) => buffer.span().bytes(),
+            Self::Shared(region) => region.0.lock().span().bytes(),
+        }
     }
 
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        ddp::Region::view(self, |region| read_at(region, offset, out))
+        match self {
+            Self::Owned(buffer) => read_at(buffer.span(), offset, out),
+            Self::ReadOnly(buffer) => read_at(buffer.span(), offset, out),
+            Self::Shared(region) => region.read_at(offset, out),
+        }
     }
 
     pub(crate) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         match self {
+            Self::Owned(buffer) => write_at(buffer, offset, bytes),
             Self::ReadOnly(_) => Err(Error::Invalid("a SharedBuffer cannot be written")),
-            _ => ddp::Region::edit(self, |region| write_at(region, offset, bytes)),
+            Self::Shared(region) => region.write_at(offset, bytes),
         }
     }
 }
@@ -134,18 +156,34 @@ impl ddp::Region for Region {
     }
 }
 
-fn read_at(region: &[u8], offset: usize, out: &mut [u8]) -> Result<()> {
-    out.copy_from_slice(&region[within(region, offset, out.len())?]);
+// A device may write a region at any moment, so these two make no reference to its bytes, and fence
+// the copy against the caller's earlier and later ones.
+
+fn read_at(region: Span<'_>, offset: usize, out: &mut [u8]) -> Result<()> {
+    let from = within(region, offset, out.len())?;
+    // SAFETY: the range is in bounds, and `out` is borrowed so that it cannot overlap.
+    unsafe {
+        from.as_ptr()
+            .copy_to_nonoverlapping(out.as_mut_ptr(), out.len())
+    };
+    fence(Ordering::Acquire);
     Ok(())
 }
 
-fn write_at(region: &mut [u8], offset: usize, bytes: &[u8]) -> Result<()> {
-    let range = within(region, offset, bytes.len())?;
-    region[range].copy_from_slice(bytes);
+fn write_at(region: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+    let to = within(region.span(), offset, bytes.len())?;
+    fence(Ordering::Release);
+    // SAFETY: the range is in bounds, and of a writable buffer that is borrowed here alone.
+    unsafe {
+        to.as_ptr()
+            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+    };
     Ok(())
 }
 
-fn within(region: &[u8], offset: usize, len: usize) -> Result<Range<usize>> {
-    ddp::locate((0, region.len()), offset as u64, len)
-        .map_err(|_| Error::Invalid("the range lies outside the region"))
+fn within(region: Span<'_>, offset: usize, len: usize) -> Result<NonNull<u8>> {
+    let range = ddp::locate((0, region.bytes().len()), offset as u64, len)
+        .map_err(|_| Error::Invalid("the range lies outside the region"))?;
+    // SAFETY: it was just checked.
+    Ok(unsafe { region.bytes().cast().add(range.start) })
 }

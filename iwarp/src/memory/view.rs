@@ -5,7 +5,7 @@ use std::{
     any::Any,
     ptr::NonNull,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering},
     },
 };
@@ -30,6 +30,22 @@ pub(super) struct Allocation {
     /// Never touched while a view exists.
     owner: Box<dyn Any + Send>,
     slots: Option<Slots>,
+    writable: bool,
+    /// Those who have it registered with a device.
+    registries: Mutex<Vec<Weak<dyn Registry>>>,
+}
+
+/// A range as a device sees it: an address in an allocation, and no claim on the bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    bytes: NonNull<[u8]>,
+    allocation: &'a Allocation,
+}
+
+/// A keeper of registrations, by [`Span::key`].
+pub(crate) trait Registry: Send + Sync {
+    /// The allocation is about to be freed.
+    fn forget(&self, key: usize);
 }
 
 /// The division of a pool's allocation.
@@ -53,7 +69,11 @@ impl View {
     /// # Safety
     ///
     /// `bytes` must stay initialised and in place until `owner` is dropped, wherever `owner` moves.
-    pub(super) unsafe fn new(bytes: NonNull<[u8]>, owner: Box<dyn Any + Send>) -> Self {
+    pub(super) unsafe fn new(
+        bytes: NonNull<[u8]>,
+        owner: Box<dyn Any + Send>,
+        writable: bool,
+    ) -> Self {
         let (start, len) = (bytes.cast(), bytes.len());
         Self {
             start,
@@ -63,6 +83,8 @@ impl View {
                 len,
                 owner,
                 slots: None,
+                writable,
+                registries: Mutex::default(),
             }),
             slot: 0,
         }
@@ -109,7 +131,51 @@ impl View {
             return None;
         }
         (allocation.len, self.len) = (0, 0);
-        Some(std::mem::take(vec))
+        let vec = std::mem::take(vec);
+        allocation.deregister();
+        Some(vec)
+    }
+
+    /// The first `len` bytes, at most.
+    #[inline]
+    pub(super) fn span(&self, len: usize) -> Span<'_> {
+        Span {
+            bytes: NonNull::slice_from_raw_parts(self.start, len.min(self.len)),
+            allocation: &self.allocation,
+        }
+    }
+}
+
+impl Span<'_> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
+    /// What tells its allocation from every other that is live.
+    #[inline]
+    pub(crate) fn key(&self) -> usize {
+        self.allocation.key()
+    }
+
+    /// All of its allocation, and whether that may be written.
+    pub(crate) fn allocation(&self) -> (NonNull<[u8]>, bool) {
+        let Allocation {
+            start,
+            len,
+            writable,
+            ..
+        } = *self.allocation;
+        (NonNull::slice_from_raw_parts(start, len), writable)
+    }
+
+    pub(crate) fn tell_when_freed(&self, registry: Weak<dyn Registry>) {
+        let mut registries = self.allocation.registries.lock();
+        // A pool may outlast any number of connections.
+        if registries.len() == registries.capacity() {
+            registries.retain(|registry| registry.strong_count() > 0);
+        }
+        registries.push(registry);
     }
 }
 
@@ -130,6 +196,8 @@ impl Allocation {
             len,
             owner: Box::new(bytes),
             slots: Some(slots),
+            writable: true,
+            registries: Mutex::default(),
         })
     }
 
@@ -152,6 +220,26 @@ impl Allocation {
         self.slots
             .as_ref()
             .map_or(0, |slots| slots.free.lock().len())
+    }
+
+    #[inline]
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    fn deregister(&mut self) {
+        while let Some(registry) = self.registries.get_mut().pop() {
+            registry
+                .upgrade()
+                .inspect(|registry| registry.forget(self.key()));
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.deregister();
     }
 }
 

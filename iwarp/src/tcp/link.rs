@@ -84,7 +84,6 @@ pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> 
 }
 
 /// Makes an idle initiator in place of one of another back end, with the regions of that one.
-#[allow(dead_code)]
 pub(crate) fn take_over(
     origin: Origin,
     config: &Config,

@@ -8,7 +8,6 @@ mod transfer;
 
 pub(crate) use acceptor::Acceptor;
 pub(crate) use greeting::{Greeted, Greeting};
-#[allow(unused_imports)]
 pub(crate) use link::{Origin, open, take_over};
 pub use stream::Reclaimed;
 pub(crate) use stream::Stream;

@@ -1,0 +1,276 @@
+//! A protection domain, and how posted memory comes to be known to it.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_uint, io, ptr::NonNull, sync::Arc};
+
+use arrayvec::ArrayVec;
+use iwarp_rdmap::ddp::{Fill, Source};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::{
+    device::{Driver, Rnic},
+    ffi::*,
+    verbs::{Mr, Pd},
+};
+use crate::{
+    Buffer, Error, Memory, Payload, Pool, Result,
+    memory::{Registry, Span},
+};
+
+/// The longest list that goes to a device as it is. Longer ones make irdma's queue entries grow.
+pub(super) const MAX_PIECES: usize = 4;
+
+/// Each connection has a domain of its own, so that its STags mean nothing on any other.
+pub(super) struct Domain {
+    pub(super) pd: Arc<Pd>,
+    registrations: Arc<Registrations>,
+    /// Buffers for short copies.
+    pools: Vec<Pool>,
+}
+
+/// Where the device finds the bytes of one operation.
+#[derive(Default)]
+pub(super) struct Pieces {
+    list: ArrayVec<ibv_sge, MAX_PIECES>,
+    /// The registration of a Read's sink. It goes before `stand_in`, which it may cover.
+    sink: Option<Mr>,
+    /// What the device uses in place of memory that it cannot take as it is.
+    stand_in: Option<Buffer>,
+}
+
+/// Whole allocations, with local rights only, from their first post until they are freed.
+#[derive(Default)]
+struct Registrations(Mutex<FxHashMap<usize, Mr>>);
+
+const POOL_BUFFERS: usize = 32;
+
+impl Domain {
+    pub(super) fn new(device: &Arc<Rnic>) -> Result<Self> {
+        Ok(Self {
+            pd: Pd::new(device)
+                .map_err(|cause| starved("allocating a protection domain", cause))?,
+            registrations: Arc::default(),
+            pools: Vec::new(),
+        })
+    }
+
+    /// The payload of a Send or Write that is not inline.
+    #[inline]
+    pub(super) fn source(&mut self, memory: &Memory) -> Result<Pieces> {
+        if self.takes(memory) {
+            return self.pieces(memory);
+        }
+        let mut copy = self.stand_in(memory.len());
+        let mut fill = Fill::default();
+        memory.pieces(0..memory.len()).fold(0, |offset, piece| {
+            fill.place(&mut copy[..], offset, piece);
+            offset + piece.len()
+        });
+        self.through(copy)
+    }
+
+    /// The room of a receive.
+    #[inline]
+    pub(super) fn receive(&mut self, memory: &Memory) -> Result<Pieces> {
+        match self.takes(memory) {
+            true => self.pieces(memory),
+            false => self.room(memory.len()),
+        }
+    }
+
+    /// Room of the library's own.
+    pub(super) fn room(&mut self, len: usize) -> Result<Pieces> {
+        let room = self.stand_in(len);
+        self.through(room)
+    }
+
+    /// The sink of a Read, which is one range. A card places the response as it would a Write, so
+    /// the range is open to the peer, but only while the result lives.
+    ///
+    /// # Safety
+    ///
+    /// The result must be finished or dropped before `memory` is used or dropped.
+    pub(super) unsafe fn read_sink(&mut self, memory: &Memory) -> Result<Pieces> {
+        let mut spans = memory.spans();
+        let Some(first) = spans.next() else {
+            return Ok(self.nothing());
+        };
+        let stand_in = spans.next().map(|_| Buffer::zeroed(memory.len()));
+        let span = stand_in.as_ref().map_or(first, Buffer::span);
+        let access = match self.pd.device.driver {
+            Driver::Siw => IBV_ACCESS_LOCAL_WRITE,
+            _ => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+        };
+        // SAFETY: the caller's promise, or the order of the fields for a stand-in.
+        let sink = unsafe { self.register(span.bytes(), access) }?;
+        let list = [piece(span.bytes(), sink.lkey)].into_iter().collect();
+        Ok(Pieces {
+            list,
+            sink: Some(sink),
+            stand_in,
+        })
+    }
+
+    /// No bytes. siw wants a piece even so, and does not look at its key. Cards would.
+    pub(super) fn nothing(&self) -> Pieces {
+        match self.pd.device.driver {
+            Driver::Siw => Pieces::one(ibv_sge {
+                addr: 0,
+                length: 0,
+                lkey: 1,
+            }),
+            _ => Pieces::default(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Pd::register`].
+    pub(super) unsafe fn register(&self, bytes: NonNull<[u8]>, access: c_uint) -> Result<Mr> {
+        // SAFETY: the caller's promise.
+        let registered = unsafe { self.pd.register(bytes, access) };
+        registered.map_err(|cause| starved(&format!("registering {} bytes", bytes.len()), cause))
+    }
+
+    #[inline]
+    fn takes(&self, memory: &Memory) -> bool {
+        match memory {
+            Memory::None | Memory::Buffer(_) | Memory::Shared(_) => true,
+            Memory::Copied(_) => false,
+            _ => memory.spans().count() <= self.pd.device.capabilities.max_list,
+        }
+    }
+
+    #[inline]
+    fn pieces(&self, memory: &Memory) -> Result<Pieces> {
+        let mut pieces = Pieces::default();
+        for span in memory.spans() {
+            pieces.list.push(self.locate(span)?);
+        }
+        Ok(if pieces.list.is_empty() {
+            self.nothing()
+        } else {
+            pieces
+        })
+    }
+
+    fn through(&self, stand_in: Buffer) -> Result<Pieces> {
+        let mut pieces = Pieces::one(self.locate(stand_in.span())?);
+        pieces.stand_in = Some(stand_in);
+        Ok(pieces)
+    }
+
+    #[inline]
+    fn locate(&self, span: Span<'_>) -> Result<ibv_sge> {
+        let known = self
+            .registrations
+            .0
+            .lock()
+            .get(&span.key())
+            .map(|it| it.lkey);
+        Ok(piece(
+            span.bytes(),
+            known.map_or_else(|| self.learn(span), Ok)?,
+        ))
+    }
+
+    #[cold]
+    fn learn(&self, span: Span<'_>) -> Result<u32> {
+        let (bytes, writable) = span.allocation();
+        // SAFETY: it has no remote rights.
+        let registration =
+            unsafe { self.register(bytes, if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 }) }?;
+        let lkey = registration.lkey;
+        self.registrations.0.lock().insert(span.key(), registration);
+        span.tell_when_freed(Arc::<Registrations>::downgrade(&self.registrations));
+        Ok(lkey)
+    }
+
+    /// A buffer of `len` bytes. Short ones are reused, and so registered once.
+    fn stand_in(&mut self, len: usize) -> Buffer {
+        if len > Payload::MAX_COPIED {
+            return Buffer::zeroed(len);
+        }
+        let mut buffer = self
+            .pools
+            .iter()
+            .find_map(Pool::take_dirty)
+            .unwrap_or_else(|| {
+                let pool = Pool::new(POOL_BUFFERS << self.pools.len(), Payload::MAX_COPIED);
+                let buffer = pool.take_dirty().expect("a new pool is full");
+                self.pools.push(pool);
+                buffer
+            });
+        buffer.set_len(len);
+        buffer
+    }
+}
+
+impl Pieces {
+    #[inline]
+    pub(super) fn one(piece: ibv_sge) -> Self {
+        let mut pieces = Self::default();
+        pieces.list.push(piece);
+        pieces
+    }
+
+    /// The list as a work request has it. cxgb4 reads the first piece of any that is not null.
+    #[inline]
+    pub(super) fn as_raw(&self) -> (*const ibv_sge, i32) {
+        match self.list.len() {
+            0 => (std::ptr::null(), 0),
+            len => (self.list.as_ptr(), len as i32),
+        }
+    }
+
+    /// Ends the device's access, and moves the first `len` bytes to `memory` if they went elsewhere.
+    #[inline]
+    pub(super) fn finish(&mut self, memory: &mut Memory, len: usize) {
+        self.sink = None;
+        if let (Some(stand_in), 1..) = (self.stand_in.take(), len) {
+            Fill::default().place(memory, 0, &stand_in[..len]);
+        }
+    }
+
+    /// What an atomic fetched into [`Domain::room`].
+    pub(super) fn fetched(&self) -> u64 {
+        let bytes = self.stand_in.as_ref().and_then(|it| it.first_chunk());
+        u64::from_ne_bytes(*bytes.expect("an atomic has its room"))
+    }
+}
+
+impl Registry for Registrations {
+    fn forget(&self, key: usize) {
+        let registration = self.0.lock().remove(&key);
+        drop(registration);
+    }
+}
+
+#[inline]
+pub(super) fn piece(bytes: NonNull<[u8]>, lkey: u32) -> ibv_sge {
+    ibv_sge {
+        addr: bytes.as_ptr().expose_provenance() as u64,
+        // A receive may have more room than any message needs.
+        length: bytes.len().try_into().unwrap_or(u32::MAX),
+        lkey,
+    }
+}
+
+/// The failure of a call that pins memory, with its usual cure.
+#[cold]
+pub(super) fn starved(action: &str, cause: io::Error) -> Error {
+    use io::ErrorKind::*;
+    match (cause.kind(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        (OutOfMemory | PermissionDenied | WouldBlock, Ok((limit, _))) if limit != RLIM_INFINITY => {
+            let cure = "raise it with `ulimit -l` or systemd's LimitMEMLOCK";
+            let limit = limit / 1024;
+            Error::io(
+                format_args!("{action}, under a locked-memory limit of {limit} KiB ({cure})"),
+                cause,
+            )
+        }
+        _ => Error::io(action, cause),
+    }
+}

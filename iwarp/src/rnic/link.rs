@@ -1,0 +1,600 @@
+//! One offloaded connection, as the engine sees it.
+#![allow(unsafe_code)]
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use iwarp_rdmap::{self as rdmap, ddp::AccessError};
+use mio::{Interest, Token};
+
+use super::{
+    SharedReceives,
+    cm::Id,
+    device::Rnic,
+    domain::{Domain, starved},
+    failure,
+    ffi::*,
+    receives::Receives,
+    regions::Regions,
+    sends::Sends,
+    startup::{Phase, Startup},
+    verbs::Qp,
+};
+use crate::{
+    Access, Capabilities, CompletionQueue, Config, Connection, Counters, Error, Frame, Kind,
+    Memory, Outcome, PostError, Refusal, RemoteBuffer, Result, Stag, State, Wait,
+    link::{Belongings, Context, DEVICE_KEY, Details, KEY_BITS, Link, Status, Step},
+    memory::Region,
+};
+
+pub(super) enum Role {
+    Initiator(SocketAddr),
+    Responder(SocketAddr, Frame),
+}
+
+pub(super) struct RnicLink {
+    /// Absent once the connection is over. It comes first, so that it goes before all posted memory.
+    pub(super) wire: Option<Wire>,
+    pub(super) sends: Sends,
+    receives: Receives,
+    shared: Option<SharedReceives>,
+    /// The shared receives that failed on this connection.
+    spoilt: Vec<usize>,
+    regions: Regions,
+
+    pub(super) phase: Phase,
+    pub(super) startup: Startup,
+    pub(super) error: Option<Error>,
+    pub(super) deadline: Option<Instant>,
+    /// The application wants the connection closed once its work is done.
+    closing: bool,
+    /// The device has stopped taking work, and an event will tell why.
+    pub(super) stopped: bool,
+    attention: Attention,
+
+    capabilities: Capabilities,
+    counters: Counters,
+    close_timeout: Duration,
+    send_depth: usize,
+    /// Zero with a shared receive queue.
+    receive_depth: usize,
+}
+
+/// What a connection has on its device.
+pub(super) struct Wire {
+    pub(super) qp: Qp,
+    pub(super) domain: Domain,
+}
+
+/// What a work request's identifier stands for.
+#[derive(Clone, Copy)]
+pub(super) enum Tag {
+    /// By sequence number.
+    Send(u64),
+    Receive,
+    /// By key.
+    Shared(usize),
+    Opener,
+    Nudge,
+}
+
+#[derive(Default)]
+struct Attention {
+    /// The identifier may have events.
+    events: bool,
+    /// The completion channel may have an event.
+    notified: bool,
+    /// The next completion will raise one. Until then, the link must be polled.
+    armed: bool,
+    /// The last poll left completions behind.
+    more: bool,
+    empty_polls: u32,
+}
+
+/// Set in the token of the identifier, and not in that of the completion channel.
+const EVENTS_BIT: usize = KEY_BITS + 1;
+
+/// Completions taken in one call, and such calls in one turn.
+const POLL_BATCH: usize = 16;
+const POLL_ROUNDS: usize = 8;
+
+/// A link that a spinning application has found idle this often waits for an event again.
+const PATIENCE: u32 = 1 << 14;
+
+/// Enough for the requests that the library makes itself.
+const MIN_DEPTH: usize = 16;
+
+/// Makes an idle connection on `queue`.
+pub(super) fn open(
+    id: Id,
+    device: &Arc<Rnic>,
+    role: Role,
+    queue: &CompletionQueue,
+    config: &Config,
+) -> Result<Connection> {
+    device.failure().map_or(Ok(()), Err)?;
+    let shared = config.receive_queue.as_ref();
+    let shared = shared
+        .map(|it| it.on_device(queue, |depth| SharedReceives::new(device, depth)))
+        .transpose()?;
+    let (srq, receives) = shared.as_ref().map(SharedReceives::queue).unzip();
+    let sends = config
+        .send_depth
+        .max(MIN_DEPTH)
+        .min(device.limits.queue_depth);
+    let receives = receives.unwrap_or(config.receive_depth).max(1);
+    let local = id.local_addr();
+    let domain = Domain::new(device)?;
+    let qp = Qp::new(id, &domain.pd, (sends, receives), srq)
+        .map_err(|cause| starved("creating a queue pair", cause))?;
+    Connection::new(queue, |cx| {
+        (device.register(cx.io))
+            .and_then(|()| cx.io.register(&qp.cq, cx.token, Interest::READABLE))
+            .and_then(|()| {
+                cx.io
+                    .register(&qp.id, Token(cx.token.0 | EVENTS_BIT), Interest::READABLE)
+            })
+            .map_err(|cause| Error::io("setting up a connection", cause))?;
+        Ok(Box::new(RnicLink {
+            wire: Some(Wire { qp, domain }),
+            sends: Sends::new(sends),
+            receives: Receives::default(),
+            receive_depth: if shared.is_some() {
+                0
+            } else {
+                config.receive_depth
+            },
+            shared,
+            spoilt: Vec::new(),
+            regions: Regions::default(),
+            phase: Phase::Idle,
+            startup: Startup::new(role, local, device, config),
+            error: None,
+            deadline: None,
+            closing: false,
+            stopped: false,
+            attention: Attention::default(),
+            capabilities: device.capabilities,
+            counters: Counters::default(),
+            close_timeout: config.protocol.close_timeout,
+            send_depth: config.send_depth,
+        }))
+    })
+}
+
+impl RnicLink {
+    /// Records the first failure. [`settle`](Link::settle) does the rest.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error) {
+        if self.wire.is_some() {
+            self.error.get_or_insert(error);
+        }
+    }
+
+    /// Notes that the device refused a post or flushed one, as it does once a connection is ending.
+    #[cold]
+    pub(super) fn stop(&mut self) {
+        if !std::mem::replace(&mut self.stopped, true) {
+            self.attention.events = true;
+            self.deadline.take_if(|_| self.phase.is_connected());
+        }
+    }
+
+    /// Takes a bounded number of completions. Gives how many.
+    #[inline]
+    fn poll(&mut self, cx: &mut Context<'_>) -> usize {
+        let mut room = [ibv_wc::default(); POLL_BATCH];
+        let mut taken = 0;
+        for _ in 0..POLL_ROUNDS {
+            let Some(wire) = &self.wire else { break };
+            let batch = wire.qp.cq.poll(&mut room).unwrap_or_else(|cause| {
+                self.fail(Error::io("polling the device", cause));
+                &[]
+            });
+            batch.iter().for_each(|done| self.complete(done, cx));
+            taken += batch.len();
+            if batch.len() < POLL_BATCH {
+                break;
+            }
+        }
+        self.attention.more = taken == POLL_BATCH * POLL_ROUNDS;
+        taken
+    }
+
+    #[inline]
+    fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
+        let tag = Tag::from(done.wr_id);
+        if done.status != IBV_WC_SUCCESS {
+            return self.complete_badly(tag, done);
+        }
+        match (tag, &self.shared) {
+            (Tag::Send(sequence), _) => {
+                self.counters.operations_sent += self.sends.complete(sequence, cx);
+                if self.closing && matches!(self.phase, Phase::Open) {
+                    self.deadline = None;
+                }
+                return;
+            }
+            (Tag::Nudge, _) => return self.sends.complete_probe(),
+            (Tag::Opener, _) => {
+                self.sends.complete_probe();
+                return self.handle_opened();
+            }
+            (Tag::Shared(key), Some(shared)) => shared.complete(key, done, cx),
+            (Tag::Shared(_) | Tag::Receive, _) => self.receives.complete(done, cx),
+        }
+        self.counters.messages_received += 1;
+        self.handle_first_message();
+    }
+
+    #[cold]
+    fn complete_badly(&mut self, tag: Tag, done: &ibv_wc) {
+        self.stop();
+        let room = match (tag, &self.shared) {
+            (Tag::Shared(key), Some(shared)) => {
+                self.spoilt.push(key);
+                Some(shared.capacity(key))
+            }
+            (Tag::Receive, _) => Some(self.receives.next_capacity()),
+            // That the peer closed under a request of the library's own is no failure.
+            (Tag::Opener | Tag::Nudge, _) => return,
+            _ => None,
+        };
+        let device = self.wire.as_ref().map(|wire| &*wire.domain.pd.device);
+        if let Some(error) =
+            device.and_then(|it| failure::of_completion(done, room, it, self.startup.peer))
+        {
+            self.fail(error);
+        }
+    }
+
+    /// Ends the connection, with `cause` if the device knows of no better.
+    #[cold]
+    pub(super) fn conclude(&mut self, cause: Option<Error>, cx: &mut Context<'_>) {
+        let Some(Wire { qp, domain }) = &self.wire else {
+            return;
+        };
+        let (device, number) = (domain.pd.device.clone(), qp.number());
+        if self.error.is_some() && !self.stopped && self.phase.is_connected() {
+            qp.terminate();
+        }
+        qp.stop();
+        while self.poll(cx) > 0 {}
+        let unfinished = (self.sends.len() > 0).then(|| match self.sends.has_requests() {
+            true => Error::Cut(Wait::Response),
+            false => failure::lost(self.startup.peer, std::io::ErrorKind::BrokenPipe.into()),
+        });
+        let reported = device
+            .error_event(number)
+            .map(|event| failure::of_event(event, &device));
+        self.error = self
+            .error
+            .take()
+            .or(device.failure())
+            .or(reported)
+            .or(cause)
+            .or(unfinished);
+        (self.phase, self.deadline) = (Phase::Over, None);
+        if let Some(wire) = self.wire.take() {
+            // Closing alone would leave them registered if a forked child still shared them.
+            cx.io.deregister(&wire.qp.cq);
+            cx.io.deregister(&wire.qp.id);
+        }
+        self.regions.deregister();
+    }
+
+    /// Hands back all that was posted to a connection that is over.
+    #[cold]
+    fn give_back(&mut self, cx: &mut Context<'_>) {
+        let result = || self.error.clone().map_or(Ok(Outcome::Closed), Err);
+        // SAFETY: the queue pair went with the wire.
+        let (sends, receives) = unsafe { (self.sends.drain(), self.receives.drain()) };
+        for work in sends {
+            cx.complete(work.id, work.operation.kind(), result(), work.buffer, true);
+        }
+        let shared = self.shared.take();
+        let spoilt = self
+            .spoilt
+            .drain(..)
+            .filter_map(|key| shared.as_ref()?.take(key));
+        for (id, mut memory) in receives.chain(spoilt) {
+            memory.set_len(0);
+            cx.complete(id, Kind::Receive, result(), memory, true);
+        }
+        for (id, memory) in shared.map(SharedReceives::release).unwrap_or_default() {
+            cx.completions.push_unused(id, memory);
+        }
+    }
+
+    /// Moves a failure or a close along.
+    #[cold]
+    fn wind_down(&mut self, cx: &mut Context<'_>) {
+        if self.error.is_some() && !self.must_linger() {
+            self.conclude(None, cx);
+        }
+        let Some(wire) = &mut self.wire else {
+            return self.give_back(cx);
+        };
+        if self.error.is_some() {
+            self.deadline = None;
+            return;
+        }
+        if self.closing && self.sends.len() == 0 && matches!(self.phase, Phase::Open | Phase::Held)
+        {
+            // It fails only if the connection has ended, and then the event is on its way.
+            _ = wire.qp.id.disconnect();
+            (self.phase, self.deadline) = (Phase::Disconnecting, None);
+        }
+        if self.phase.is_connected() {
+            self.deadline
+                .get_or_insert_with(|| cx.io.now() + self.close_timeout);
+        }
+    }
+
+    /// Why nothing more can be posted.
+    #[cold]
+    fn refusal(&self) -> Error {
+        self.error.clone().unwrap_or(Refusal::Closed.into())
+    }
+}
+
+impl Link for RnicLink {
+    fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)?;
+        self.begin(step, cx)
+    }
+
+    #[inline]
+    fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
+        let error = match &mut self.wire {
+            Some(wire) if !self.closing && self.error.is_none() => {
+                if self.sends.len() >= self.send_depth {
+                    Error::QueueFull
+                } else if work.operation.is_request() && self.startup.ord == 0 {
+                    Refusal::NoReads.into()
+                } else {
+                    return self.sends.push(work, wire, &self.regions);
+                }
+            }
+            _ => self.refusal(),
+        };
+        Err(PostError {
+            error,
+            memory: work.buffer,
+        })
+    }
+
+    #[inline]
+    fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError> {
+        let room = crate::link::check_receives(self.receives.len(), self.receive_depth);
+        if let Err(error) = room.and(self.error.clone().map_or(Ok(()), Err)) {
+            return Err(PostError { error, memory });
+        }
+        // Once one receive has missed the device, no later one may overtake it.
+        let wire = self.wire.as_mut().filter(|_| !self.stopped);
+        if self.receives.post(id, memory, wire)?.is_err() {
+            self.stop();
+        }
+        Ok(self.stopped || self.wire.is_none())
+    }
+
+    fn expose(
+        &mut self,
+        region: Region,
+        access: Access,
+        base: Option<u64>,
+    ) -> Result<RemoteBuffer, PostError<Region>> {
+        let error = match (&self.wire, base) {
+            (Some(wire), None) => return self.regions.expose(region, access, &wire.domain),
+            (Some(_), Some(_)) => Error::Unsupported("a choice of tagged offset"),
+            (None, _) => self.refusal(),
+        };
+        Err(PostError {
+            error,
+            memory: region,
+        })
+    }
+
+    fn revoke(&mut self, stag: Stag) -> Option<Region> {
+        if self.sends.reads_into(stag) {
+            self.fail(Refusal::Sink(AccessError::InvalidStag).into());
+        }
+        let live = self
+            .wire
+            .as_ref()
+            .filter(|_| !matches!(self.phase, Phase::Idle));
+        self.regions
+            .revoke(stag, live.map(|wire| wire.domain.pd.device.driver))
+    }
+
+    fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.regions.region(stag).read_at(offset, out)
+    }
+
+    fn write_at(&mut self, stag: Stag, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.regions.region(stag).write_at(offset, bytes)
+    }
+
+    fn watch(&mut self, _: Stag, _: u64) -> Result<()> {
+        Err(Error::Unsupported("watches on memory"))
+    }
+
+    fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
+        self.set_limits(ird, ord)
+    }
+
+    fn close(&mut self) {
+        match self.phase {
+            Phase::Idle => self.abort(),
+            _ => self.closing = true,
+        }
+    }
+
+    fn abort(&mut self) {
+        self.fail(Error::Aborted);
+    }
+
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        let token = event.token().0;
+        if token & KEY_BITS == DEVICE_KEY {
+            if let Some(error) = self
+                .wire
+                .as_ref()
+                .and_then(|wire| wire.domain.pd.device.failure())
+            {
+                self.fail(error);
+            }
+        } else if token & EVENTS_BIT != 0 {
+            self.attention.events = true;
+        } else {
+            self.attention.notified = true;
+        }
+    }
+
+    fn probe(&mut self) -> bool {
+        false
+    }
+
+    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
+        if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
+            self.expire(now, self.closing);
+            self.flush(cx);
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, cx: &mut Context<'_>) {
+        let (Some(wire), attention) = (&self.wire, &mut self.attention) else {
+            return;
+        };
+        if std::mem::take(&mut attention.notified) && wire.qp.cq.take_event() {
+            attention.armed = false;
+        }
+        // Arming comes before the poll, so that no completion falls between the two.
+        if !attention.armed && (!cx.io.spinning || attention.empty_polls > PATIENCE) {
+            attention.armed = true;
+            if let Err(cause) = wire.qp.cq.arm() {
+                self.fail(Error::io("arming the device's completion queue", cause));
+            }
+        }
+        self.attention.empty_polls = match self.poll(cx) {
+            0 => self.attention.empty_polls.saturating_add(1),
+            _ => 0,
+        };
+        if std::mem::take(&mut self.attention.events) {
+            self.take_events(cx);
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self, cx: &mut Context<'_>) {
+        if let (Some(wire), Phase::Open, None, false) =
+            (&self.wire, &self.phase, &self.error, self.stopped)
+        {
+            match self
+                .sends
+                .flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into())
+            {
+                Ok(calls) => self.counters.transmits += calls,
+                Err(cause) => {
+                    tracing::debug!(connection = %cx.id, %cause, "the device refused a post");
+                    self.stop();
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn settle(&mut self, cx: &mut Context<'_>) -> Status {
+        if self.closing || self.stopped || self.error.is_some() || self.wire.is_none() {
+            self.wind_down(cx);
+        }
+        let Attention {
+            events,
+            armed,
+            more,
+            ..
+        } = self.attention;
+        Status {
+            state: match self.error {
+                Some(_) => State::Failed,
+                None => self.phase.state(self.closing),
+            },
+            busy: self.wire.is_some() && (events || more || !armed),
+            starved: false,
+            finished: self.wire.is_none(),
+            deadline: self.deadline,
+        }
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.error.clone()
+    }
+
+    fn details(&self) -> Details<'_> {
+        Details {
+            local: self.startup.local,
+            peer: self.startup.peer,
+            peer_frame: self.startup.peer_frame.as_ref(),
+            negotiated: self.startup.negotiated(),
+            counters: {
+                let mut counters = self.counters;
+                counters.nudges = self.startup.nudges.into();
+                counters
+            },
+        }
+    }
+
+    fn is_offloaded(&self) -> bool {
+        true
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn surrender(&mut self) -> Belongings {
+        self.wire = None;
+        // SAFETY: the queue pair went with the wire.
+        let (work, receives) = unsafe {
+            (
+                self.sends.drain().collect(),
+                self.receives.drain().collect(),
+            )
+        };
+        Belongings {
+            work,
+            receives,
+            regions: self.regions.drain(),
+        }
+    }
+}
+
+impl From<Tag> for u64 {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        match tag {
+            Tag::Send(sequence) => sequence << 3,
+            Tag::Receive => 1,
+            Tag::Shared(key) => (key as u64) << 3 | 2,
+            Tag::Opener => 3,
+            Tag::Nudge => 4,
+        }
+    }
+}
+
+impl From<u64> for Tag {
+    #[inline]
+    fn from(id: u64) -> Self {
+        match id & 7 {
+            0 => Self::Send(id >> 3),
+            1 => Self::Receive,
+            2 => Self::Shared((id >> 3) as usize),
+            3 => Self::Opener,
+            _ => Self::Nudge,
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The offload back end: an iWARP device, through librdmacm and libibverbs.
+//!
+//! `ffi` declares the C interface, and `cm` and `verbs` own its objects. The rest is built on those.
+
+mod acceptor;
+mod choice;
+mod cm;
+mod device;
+mod domain;
+mod failure;
+mod ffi;
+mod inventory;
+mod link;
+mod receives;
+mod regions;
+mod sends;
+mod startup;
+mod verbs;
+
+pub(crate) use acceptor::{Acceptor, Request};
+pub(crate) use choice::{dial, listen};
+pub(crate) use device::is_device_failure;
+pub use inventory::{Device, DeviceKind, Limits, devices};
+pub(crate) use receives::SharedReceives;
+pub(crate) use startup::check_step;

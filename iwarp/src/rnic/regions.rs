@@ -1,0 +1,149 @@
+//! Memory that is exposed through a device: one registration for each region, of just its range.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use iwarp_rdmap::{
+    ddp::{self, AccessError},
+    wire::Address,
+};
+use rustc_hash::FxHashMap;
+
+use super::{
+    device::Driver,
+    domain::Domain,
+    ffi::*,
+    sends::{flag, require},
+    verbs::Mr,
+};
+use crate::{Access, Buffer, PostError, RemoteBuffer, Result, Stag, memory::Region};
+
+#[derive(Default)]
+pub(super) struct Regions(FxHashMap<Stag, Entry>);
+
+struct Entry {
+    /// Absent once the connection is over. Dropped before the memory.
+    registration: Option<Mr>,
+    /// What an empty region registers, since a registration cannot be empty.
+    _filler: Option<Buffer>,
+    region: Region,
+    remote: RemoteBuffer,
+    access: Access,
+}
+
+impl Regions {
+    pub(super) fn expose(
+        &mut self,
+        region: Region,
+        access: Access,
+        domain: &Domain,
+    ) -> Result<RemoteBuffer, PostError<Region>> {
+        let len = region.bytes().len();
+        let filler = (len == 0).then(|| Buffer::zeroed(1));
+        let bytes = filler
+            .as_ref()
+            .map_or(region.bytes(), |it| it.span().bytes());
+        let rights = flag(access.contains(Access::READ), IBV_ACCESS_REMOTE_READ)
+            | flag(access.contains(Access::WRITE), IBV_ACCESS_REMOTE_WRITE)
+            | flag(access.contains(Access::ATOMIC), IBV_ACCESS_REMOTE_ATOMIC)
+            | flag(is_writable(access), IBV_ACCESS_LOCAL_WRITE);
+        let atomics = domain.pd.device.capabilities.atomics || !access.contains(Access::ATOMIC);
+        // SAFETY: the entry holds the region for longer than the registration, and never lends it.
+        let registration = match require(atomics, "atomics")
+            .and_then(|()| unsafe { domain.register(bytes, rights) })
+        {
+            Ok(registration) => registration,
+            Err(error) => {
+                return Err(PostError {
+                    error,
+                    memory: region,
+                });
+            }
+        };
+        let remote = RemoteBuffer {
+            stag: Stag(registration.rkey),
+            offset: bytes.addr().get() as u64,
+            len: len as u64,
+        };
+        let entry = Entry {
+            registration: Some(registration),
+            _filler: filler,
+            region,
+            remote,
+            access,
+        };
+        self.0.insert(remote.stag, entry);
+        Ok(remote)
+    }
+
+    /// Ends the device's access to a region, and gives it back.
+    pub(super) fn revoke(&mut self, stag: Stag, driver: Option<Driver>) -> Option<Region> {
+        let mut entry = self.0.remove(&stag)?;
+        entry.registration = None;
+        if driver == Some(Driver::Siw) && is_writable(entry.access) {
+            await_softirqs();
+        }
+        Some(entry.region)
+    }
+
+    pub(super) fn region(&mut self, stag: Stag) -> &mut Region {
+        &mut self
+            .0
+            .get_mut(&stag)
+            .expect("a region outlives its handle")
+            .region
+    }
+
+    /// Where a Read of `len` bytes into an exposed region goes.
+    #[inline]
+    pub(super) fn sink(&self, sink: Address, len: u32) -> Result<ibv_sge, AccessError> {
+        let entry = self.0.get(&sink.stag).ok_or(AccessError::InvalidStag)?;
+        let lkey = entry
+            .registration
+            .as_ref()
+            .ok_or(AccessError::InvalidStag)?
+            .lkey;
+        if !entry.access.contains(Access::WRITE) {
+            return Err(AccessError::Rights);
+        }
+        ddp::locate(
+            (entry.remote.offset, entry.remote.len as usize),
+            sink.offset,
+            len as usize,
+        )?;
+        Ok(ibv_sge {
+            addr: sink.offset,
+            length: len,
+            lkey,
+        })
+    }
+
+    /// Ends the device's access to every region. They stay until they are revoked.
+    pub(super) fn deregister(&mut self) {
+        self.0
+            .values_mut()
+            .for_each(|entry| entry.registration = None);
+    }
+
+    pub(super) fn drain(&mut self) -> Vec<(RemoteBuffer, Region, Access)> {
+        self.deregister();
+        self.0
+            .drain()
+            .map(|(_, it)| (it.remote, it.region, it.access))
+            .collect()
+    }
+}
+
+fn is_writable(access: Access) -> bool {
+    access.intersects(Access::WRITE | Access::ATOMIC)
+}
+
+/// Deregistering on siw does not wait for a copy that has passed its check. siw copies with
+/// preemption off, so an RCU grace period, which this call waits for, outlasts any such copy.
+fn await_softirqs() {
+    const MEMBARRIER_CMD_GLOBAL: c_int = 1;
+    // SAFETY: it takes no pointer.
+    if unsafe { nix::libc::syscall(nix::libc::SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0) } != 0 {
+        tracing::warn!("membarrier is unavailable, so siw may still be placing in revoked memory");
+    }
+}

@@ -1,0 +1,358 @@
+//! Owners of libibverbs' objects. Each holds what must outlive it, so that they go in the right order.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{c_int, c_uint, c_void},
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    ptr::{self, NonNull},
+    sync::Arc,
+};
+
+use nix::libc::{EIO, ENODEV};
+
+use super::{cm::Id, device::Rnic, ffi::*};
+
+/// A protection domain.
+pub(super) struct Pd {
+    raw: NonNull<c_void>,
+    pub(super) device: Arc<Rnic>,
+}
+
+/// A registration. The device loses its access when this is dropped.
+pub(super) struct Mr {
+    raw: NonNull<ibv_mr>,
+    pub(super) lkey: u32,
+    pub(super) rkey: u32,
+    pd: Arc<Pd>,
+}
+
+/// A completion queue, with a channel of its own.
+pub(super) struct Cq {
+    /// Null only while it is being made.
+    raw: *mut c_void,
+    channel: NonNull<ibv_comp_channel>,
+    device: Arc<Rnic>,
+}
+
+/// A shared receive queue.
+pub(super) struct Srq {
+    raw: NonNull<c_void>,
+    pd: Arc<Pd>,
+}
+
+/// A queue pair. Once it is dropped, the device touches nothing that was posted to it.
+pub(super) struct Qp {
+    raw: NonNull<ibv_qp>,
+    pub(super) max_inline: usize,
+    pub(super) id: Id,
+    pub(super) cq: Cq,
+    _srq: Option<Arc<Srq>>,
+    pd: Arc<Pd>,
+}
+
+/// The inline sizes to try, since no query tells: siw's limit, the X722's, and none.
+const INLINE_SIZES: [u32; 3] = [80, 48, 0];
+
+macro_rules! thread_safe {
+    ($($type:ty),*) => {$(
+        // SAFETY: libibverbs ties no object to a thread.
+        unsafe impl Send for $type {}
+        // SAFETY: libibverbs locks its objects itself.
+        unsafe impl Sync for $type {}
+    )*};
+}
+
+thread_safe!(Pd, Mr, Cq, Srq, Qp);
+
+impl Pd {
+    pub(super) fn new(device: &Arc<Rnic>) -> io::Result<Arc<Self>> {
+        // SAFETY: the device is open.
+        let raw = created(unsafe { (device.library.ibv_alloc_pd)(device.context()) })?;
+        Ok(Arc::new(Self {
+            raw,
+            device: device.clone(),
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// For as long as the result lives, the device must be free to use `bytes` as remote `access`
+    /// allows. Local access happens only through posts, which answer for it.
+    pub(super) unsafe fn register(
+        self: &Arc<Self>,
+        bytes: NonNull<[u8]>,
+        access: c_uint,
+    ) -> io::Result<Mr> {
+        let register = self.device.library.ibv_reg_mr;
+        // SAFETY: the domain is live, and the caller vouches for the memory.
+        let raw = created(unsafe {
+            register(
+                self.raw.as_ptr(),
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                access,
+            )
+        })?;
+        // SAFETY: it was just made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        Ok(Mr {
+            raw,
+            lkey,
+            rkey,
+            pd: self.clone(),
+        })
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: all that is in the domain holds it, and so has gone.
+        unsafe { (self.device.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        // SAFETY: it is live.
+        let result = unsafe { (self.pd.device.library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        require_released("a registration", result);
+    }
+}
+
+impl Cq {
+    pub(super) fn new(device: &Arc<Rnic>, entries: usize) -> io::Result<Self> {
+        let (library, context) = (device.library, device.context());
+        // SAFETY: the device is open.
+        let channel = created(unsafe { (library.ibv_create_comp_channel)(context) })?;
+        let mut cq = Self {
+            raw: ptr::null_mut(),
+            channel,
+            device: device.clone(),
+        };
+        set_nonblocking(cq.as_fd())?;
+        let entries = entries.try_into().unwrap_or(c_int::MAX);
+        // SAFETY: the channel is this device's.
+        let raw = unsafe {
+            (library.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), 0)
+        };
+        cq.raw = created(raw)?.as_ptr();
+        Ok(cq)
+    }
+
+    /// Fills the start of `room` with completions.
+    #[inline]
+    pub(super) fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> io::Result<&'a [ibv_wc]> {
+        // SAFETY: the queue is live, and there is room for that many.
+        let count =
+            unsafe { (self.device.ops.poll_cq)(self.raw, room.len() as c_int, room.as_mut_ptr()) };
+        let count = usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))?;
+        Ok(&room[..count])
+    }
+
+    /// Asks for an event with the next completion.
+    pub(super) fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is live.
+        by_result(unsafe { (self.device.ops.req_notify_cq)(self.raw, 0) })
+    }
+
+    /// Takes and acknowledges an event. Gives whether there was one.
+    pub(super) fn take_event(&self) -> bool {
+        let (library, mut cq, mut context) =
+            (self.device.library, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and serves this queue alone.
+        unsafe {
+            let taken =
+                (library.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) == 0;
+            if taken {
+                (library.ibv_ack_cq_events)(cq, 1);
+            }
+            taken
+        }
+    }
+}
+
+impl AsFd for Cq {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open until the channel is destroyed.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        let library = self.device.library;
+        // SAFETY: its queue pair has gone, and its events are acknowledged.
+        unsafe {
+            if self.raw.is_null() || (library.ibv_destroy_cq)(self.raw) == 0 {
+                (library.ibv_destroy_comp_channel)(self.channel.as_ptr());
+            }
+        }
+    }
+}
+
+impl Srq {
+    pub(super) fn new(pd: &Arc<Pd>, depth: usize) -> io::Result<Arc<Self>> {
+        let mut attributes = ibv_srq_init_attr {
+            max_wr: depth.max(1) as u32,
+            max_sge: pd.device.capabilities.max_list as u32,
+            ..Default::default()
+        };
+        // SAFETY: the domain is live.
+        let raw = created(unsafe {
+            (pd.device.library.ibv_create_srq)(pd.raw.as_ptr(), &mut attributes)
+        })?;
+        Ok(Arc::new(Self {
+            raw,
+            pd: pd.clone(),
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be the device's until the receive completes or the queue is destroyed.
+    #[inline]
+    pub(super) unsafe fn post(&self, mut receive: ibv_recv_wr) -> io::Result<()> {
+        let post = self
+            .pd
+            .device
+            .ops
+            .post_srq_recv
+            .ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue is live, and the caller vouches for the memory.
+        by_result(unsafe { post(self.raw.as_ptr(), &mut receive, &mut ptr::null_mut()) })
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs hold it, and so have gone.
+        let result = unsafe { (self.pd.device.library.ibv_destroy_srq)(self.raw.as_ptr()) };
+        require_released("a shared receive queue", result);
+    }
+}
+
+impl Qp {
+    /// A queue pair on `id`, which must be bound to the device of `pd`.
+    pub(super) fn new(
+        id: Id,
+        pd: &Arc<Pd>,
+        (sends, receives): (usize, usize),
+        srq: Option<Arc<Srq>>,
+    ) -> io::Result<Self> {
+        let cq = Cq::new(&pd.device, sends + receives)?;
+        let pieces = pd.device.capabilities.max_list as u32;
+        let create = |max_inline_data| {
+            let mut attributes = ibv_qp_init_attr {
+                send_cq: cq.raw,
+                recv_cq: cq.raw,
+                srq: srq.as_ref().map_or(ptr::null_mut(), |srq| srq.raw.as_ptr()),
+                max_send_wr: sends as u32,
+                max_recv_wr: if srq.is_some() { 0 } else { receives as u32 },
+                max_send_sge: pieces,
+                max_recv_sge: pieces,
+                max_inline_data,
+                qp_type: IBV_QPT_RC,
+                ..Default::default()
+            };
+            // SAFETY: all of these are live. librdmacm checks that they are of one device.
+            by_errno(unsafe {
+                (id.library().rdma_create_qp)(id.as_ptr(), pd.raw.as_ptr(), &mut attributes)
+            })
+            .map(|()| max_inline_data as usize)
+        };
+        let [most, less, none] = INLINE_SIZES;
+        let max_inline = create(most)
+            .or_else(|_| create(less))
+            .or_else(|_| create(none))?;
+        // SAFETY: the identifier is live.
+        let raw = created(unsafe { (*id.as_ptr()).qp })?;
+        let qp = Self {
+            raw,
+            max_inline,
+            id,
+            cq,
+            _srq: srq,
+            pd: pd.clone(),
+        };
+        pd.device.watch(qp.number());
+        Ok(qp)
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        // SAFETY: it is live.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// Posts `list`, which is not empty, with one call. After an error, any part may be posted.
+    ///
+    /// # Safety
+    ///
+    /// The memory must be the device's until its request is known to be over, or the queue pair is
+    /// dropped.
+    #[inline]
+    pub(super) unsafe fn post_sends(&self, list: &mut [ibv_send_wr]) -> io::Result<()> {
+        let first = list.as_mut_ptr();
+        // SAFETY: the links stay within the list, and the caller vouches for the memory.
+        by_result(unsafe {
+            for next in 1..list.len() {
+                (*first.add(next - 1)).next = first.add(next);
+            }
+            (self.pd.device.ops.post_send)(self.raw.as_ptr(), first, &mut ptr::null_mut())
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post_sends`](Self::post_sends).
+    #[inline]
+    pub(super) unsafe fn post_receive(&self, mut receive: ibv_recv_wr) -> io::Result<()> {
+        let post = self.pd.device.ops.post_recv;
+        // SAFETY: the queue pair is live, and the caller vouches for the memory.
+        by_result(unsafe { post(self.raw.as_ptr(), &mut receive, &mut ptr::null_mut()) })
+    }
+
+    /// Has the device send a Terminate: that is what iWARP drivers make of this state.
+    pub(super) fn terminate(&self) {
+        self.enter(IBV_QPS_SQE);
+    }
+
+    /// Has the device drop the connection, and flush what is posted.
+    pub(super) fn stop(&self) {
+        self.enter(IBV_QPS_ERR);
+    }
+
+    fn enter(&self, qp_state: c_uint) {
+        let mut attributes = ibv_qp_attr {
+            qp_state,
+            ..Default::default()
+        };
+        // SAFETY: it is live. The call fails only if it is in that state or beyond already.
+        unsafe {
+            (self.id.library().ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, IBV_QP_STATE)
+        };
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        self.pd.device.unwatch(self.number());
+        // SAFETY: this is what `rdma_destroy_qp` does, but that hides the result.
+        let result = unsafe {
+            (*self.id.as_ptr()).qp = ptr::null_mut();
+            (self.id.library().ibv_destroy_qp)(self.raw.as_ptr())
+        };
+        require_released("a queue pair", result);
+    }
+}
+
+/// Memory is about to go back to safe code, so there is no way on if the device may still write it.
+/// A device that has been removed or reset cannot.
+fn require_released(what: &str, result: c_int) {
+    if let Err(error) = by_result(result)
+        && !matches!(error.raw_os_error(), Some(EIO | ENODEV))
+    {
+        eprintln!("iwarp: the RDMA device will not release {what}: {error}");
+        std::process::abort();
+    }
+}
