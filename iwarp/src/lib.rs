@@ -46,3 +46,8 @@ pub use rnic::{Device, DeviceKind, Limits, devices};
 pub use tap::{Direction, Flow, Tap};
 pub use tcp::Reclaimed;
 pub use work::Work;
+
+/// Compiles the code of the guide. The file is a link, so that it goes into the package.
+#[cfg(all(doctest, feature = "pcap"))]
+#[doc = include_str!("guide.md")]
+mod guide {}
