@@ -1,0 +1,14 @@
+//! The TCP back end on real loopback sockets, mostly against a scripted peer.
+
+#[macro_use]
+mod support;
+
+mod allocation;
+mod drops;
+mod endings;
+mod floods;
+mod resources;
+mod stags;
+mod startup;
+mod transfer;
+mod waiting;
