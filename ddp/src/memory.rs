@@ -10,6 +10,12 @@ pub trait Source {
     /// The contiguous bytes from `offset` on: at least one, for any offset below the size.
     fn piece(&self, offset: usize) -> &[u8];
 
+    /// The bytes of `range`, if there are some and one piece holds them all.
+    #[inline]
+    fn contiguous(&self, range: Range<usize>) -> Option<&[u8]> {
+        (!range.is_empty()).then(|| self.piece(range.start).get(..range.len()))?
+    }
+
     /// The pieces that make up `range`.
     #[inline]
     fn pieces(&self, mut range: Range<usize>) -> impl Iterator<Item = &[u8]> + Clone {

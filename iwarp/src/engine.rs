@@ -157,7 +157,7 @@ impl Engine {
         if !work.inner.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {
             self.flush(io, key);
         }
-        let alone = work.inner.signalled && self.completions.len() == 0;
+        let alone = work.inner.signalled && self.completions.is_caught_up();
         let slot = &mut self.slots[key];
         if let Err(mut refused) = slot.link.post(work.inner) {
             self.completions.reclaim(&mut refused.memory);
@@ -453,10 +453,15 @@ impl Driven for Engine {
                 break;
             };
             let slot = &mut self.slots[key];
-            (slot.scheduled, slot.gathering) = (false, false);
+            slot.scheduled = false;
+            let gathered = std::mem::take(&mut slot.gathering);
             self.change(io, key, |link, cx| {
                 link.receive(cx);
-                link.flush(cx);
+                if gathered {
+                    link.flush_gathered(cx)
+                } else {
+                    link.flush(cx)
+                }
             });
         }
         // After the input, so that what has arrived counts even if this turn comes late.

@@ -65,6 +65,12 @@ pub(crate) trait Link: Send {
     /// Sends a bounded amount.
     fn flush(&mut self, cx: &mut Context<'_>);
 
+    /// Like [`flush`](Self::flush), for posts that were gathered. More are likely to follow at once,
+    /// so the link may hold the end back for them, if it says that it is busy.
+    fn flush_gathered(&mut self, cx: &mut Context<'_>) {
+        self.flush(cx);
+    }
+
     /// Hands over what has completed, and says where things stand. Called after every change.
     fn settle(&mut self, cx: &mut Context<'_>) -> Status;
 
@@ -163,6 +169,8 @@ impl Context<'_> {
 pub(crate) struct Completions {
     queue: VecDeque<Completion>,
     urgent: usize,
+    /// How many the application took the last time.
+    taken: usize,
     /// Emptied copies of borrowed payloads.
     spares: Vec<Vec<u8>>,
 }
@@ -201,6 +209,7 @@ impl Completions {
         if self.urgent > 0 {
             self.urgent -= usize::from(self.queue.front()?.is_urgent());
         }
+        self.taken = 1;
         self.queue.pop_front()
     }
 
@@ -218,6 +227,23 @@ impl Completions {
             },
             true,
         );
+    }
+
+    pub(crate) fn take_all(&mut self, out: &mut Vec<Completion>) -> usize {
+        (self.urgent, self.taken) = (0, self.queue.len());
+        if out.is_empty() {
+            // The two trade allocations, and no completion moves.
+            *out = std::mem::replace(&mut self.queue, std::mem::take(out).into()).into();
+        } else {
+            out.extend(self.queue.drain(..));
+        }
+        self.taken
+    }
+
+    /// Whether the application has no completion to look at, but for one that it took last.
+    #[inline]
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.queue.is_empty() && self.taken <= 1
     }
 
     #[inline]

@@ -41,6 +41,15 @@ impl CompletionQueue {
         locked.state.completions.pop()
     }
 
+    /// Appends all the completions that there are to `out`, and gives their number. Never blocks.
+    ///
+    /// With many small operations this is cheaper than a [`poll`](Self::poll) for each.
+    pub fn poll_all(&self, out: &mut Vec<Completion>) -> usize {
+        let mut locked = self.reactor().lock();
+        let ready = locked.poll(|engine| engine.can_pop().then_some(()));
+        ready.map_or(0, |()| locked.state.completions.take_all(out))
+    }
+
     /// Waits for the next completion: without limit if `timeout` is `None`.
     ///
     /// # Errors

@@ -285,6 +285,7 @@ impl Party for Client {
     #[inline]
     fn handle(&mut self, completion: Completion) -> Result<()> {
         match (completion.id, completion.kind, completion.result?) {
+            _ if self.is_done() => Ok(()),
             (.., Outcome::Closed) => bail!("the server closed the connection during the run"),
             (DATA, Kind::Read, _) if self.plan.latency => self.finish_lap(),
             (DATA, kind, _) => {

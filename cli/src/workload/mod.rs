@@ -34,24 +34,23 @@ pub trait Party {
 
 /// Drives `party` by polling, to the end of its run or until `stop` is set.
 pub fn spin(party: &mut impl Party, queue: &CompletionQueue, stop: &AtomicBool) -> Result<()> {
-    let mut misses = 0_u32;
+    let (mut completions, mut misses) = (Vec::new(), 0_u32);
     while !party.is_done() {
         if stop.load(Ordering::Relaxed) {
             party.stop();
         }
-        match queue.poll() {
-            Some(completion) => {
-                misses = 0;
-                party.handle(completion)?;
-            }
-            None => {
-                party.idle()?;
-                misses = misses.wrapping_add(1);
-                // The other end may need this very core.
-                if misses.is_multiple_of(256) {
-                    std::thread::yield_now();
-                }
-            }
+        if queue.poll_all(&mut completions) > 0 {
+            misses = 0;
+            completions
+                .drain(..)
+                .try_for_each(|completion| party.handle(completion))?;
+            continue;
+        }
+        party.idle()?;
+        misses = misses.wrapping_add(1);
+        // The other end may need this very core.
+        if misses.is_multiple_of(256) {
+            std::thread::yield_now();
         }
     }
     Ok(())

@@ -103,7 +103,7 @@ impl Greeted {
         let mut left = &reply[..];
         // Only a stream that was in use before can lack room for these few bytes.
         loop {
-            left = &left[stream.write(&[IoSlice::new(left)]).map_err(failed)?..];
+            left = &left[stream.write(&[IoSlice::new(left)], false).map_err(failed)?..];
             if left.is_empty() {
                 return Ok(stream.reclaim(unread));
             }

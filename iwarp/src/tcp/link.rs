@@ -394,7 +394,12 @@ impl Link for TcpLink {
 
     #[inline]
     fn flush(&mut self, cx: &mut Context<'_>) {
-        self.write(cx);
+        self.write(false, cx);
+    }
+
+    #[inline]
+    fn flush_gathered(&mut self, cx: &mut Context<'_>) {
+        self.write(true, cx);
     }
 
     #[inline]

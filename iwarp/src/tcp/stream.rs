@@ -8,7 +8,7 @@ use std::{
 };
 
 use mio::{Interest, Token};
-use nix::libc::MSG_NOSIGNAL;
+use nix::libc::{MSG_MORE, MSG_NOSIGNAL};
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::{Config, Error, Result, reactor::Io, sim::Transport};
@@ -125,15 +125,15 @@ impl Stream {
         Ok(len)
     }
 
-    /// Writes once, and gives how much there was room for.
+    /// Writes once, and gives how much there was room for. With `more`, the kernel keeps a last
+    /// short segment back until the next write or [`push`](Self::push).
     #[inline]
-    pub(super) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub(super) fn write(&mut self, slices: &[IoSlice<'_>], more: bool) -> io::Result<usize> {
+        let flags = MSG_NOSIGNAL | if more { MSG_MORE } else { 0 };
         let len = attempt(|| match (&mut self.socket, slices) {
-            (Socket::Tcp(socket), [one]) => {
-                SockRef::from(&*socket).send_with_flags(one, MSG_NOSIGNAL)
-            }
+            (Socket::Tcp(socket), [one]) => SockRef::from(&*socket).send_with_flags(one, flags),
             (Socket::Tcp(socket), _) => {
-                SockRef::from(&*socket).send_vectored_with_flags(slices, MSG_NOSIGNAL)
+                SockRef::from(&*socket).send_vectored_with_flags(slices, flags)
             }
             (Socket::Simulated(transport), _) => transport.write_vectored(slices),
         })?
@@ -146,6 +146,12 @@ impl Stream {
             });
         }
         Ok(len)
+    }
+
+    /// Sends what a write kept back.
+    pub(super) fn push(&self) {
+        // Setting the option again is how Linux is asked. A dead socket shows in the next read.
+        _ = self.socket().map(|socket| socket.set_nodelay(true));
     }
 
     pub(super) fn shutdown(&mut self) {

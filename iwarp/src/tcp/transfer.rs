@@ -23,6 +23,8 @@ pub(super) struct Readiness {
     may_end: bool,
     /// A receive has been posted for input that is held.
     pub(super) resumable: bool,
+    /// How many writes in a row have had the kernel keep their end back.
+    corked: u8,
     /// Bytes to send before the segment size is looked up again.
     until_mss: usize,
     mss_interval: usize,
@@ -32,6 +34,14 @@ const STAGING: usize = 256 * 1024;
 
 /// How many reads, and how many writes, one connection gets before the others have their turn.
 const CALLS_PER_TURN: usize = 4;
+
+/// A segment costs far more than a system call. So a stream of at least this many gathered posts
+/// at a time shares segments, over at most [`MAX_CORKED`] writes.
+const STREAM_POSTS: usize = 16;
+const MAX_CORKED: u8 = 6;
+
+/// A write of this size is most likely one of several.
+const BULK: usize = 128 * 1024;
 
 /// The kernel raises the segment size as the peer's window opens, and lowers it with the path MTU.
 /// So it is looked up often at first, and then at this interval.
@@ -44,6 +54,7 @@ impl Default for Readiness {
             writable: true,
             may_end: false,
             resumable: false,
+            corked: 0,
             until_mss: 0,
             mss_interval: 4096,
         }
@@ -71,6 +82,7 @@ impl TcpLink {
     pub(super) fn is_busy(&self) -> bool {
         self.stream.is_some()
             && (self.ready.resumable
+                || self.ready.corked > 0
                 || self.ready.readable && self.core.wants_input()
                 || self.ready.writable && self.core.wants_transmit())
     }
@@ -97,7 +109,22 @@ impl TcpLink {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn write(&mut self, gathered: bool, cx: &mut Context<'_>) {
+        let streaming =
+            gathered && self.core.queued().0 >= STREAM_POSTS && self.ready.corked < MAX_CORKED;
+        let before = self.core.counters().bytes_sent;
+        self.write_batches(streaming, cx);
+        // Only a completion is sure to bring the application back with more.
+        let continues =
+            streaming && self.core.counters().bytes_sent > before && !self.core.awaits_response();
+        if self.ready.corked > 0 && !continues {
+            self.ready.corked = 0;
+            self.stream.as_ref().inspect(|stream| stream.push());
+        }
+    }
+
+    #[inline]
+    fn write_batches(&mut self, streaming: bool, cx: &mut Context<'_>) {
         for _ in 0..CALLS_PER_TURN {
             let Some(stream) = &mut self.stream else {
                 return;
@@ -112,7 +139,13 @@ impl TcpLink {
             }
             let mut written = Ok(0);
             self.ready.writable = self.core.poll_transmit(&mut cx.tcp.scratch, |slices| {
-                written = stream.write(slices);
+                let bulk = slices.iter().map(|slice| slice.len()).sum::<usize>() >= BULK;
+                self.ready.corked = match (bulk, streaming) {
+                    (true, _) => 1,
+                    (false, true) => self.ready.corked + 1,
+                    (false, false) => 0,
+                };
+                written = stream.write(slices, self.ready.corked > 0);
                 *written.as_ref().unwrap_or(&0)
             });
             match written {

@@ -238,6 +238,12 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         (self.sends.len(), self.receives.len())
     }
 
+    /// Whether a Read or an atomic has been sent and not answered.
+    #[inline]
+    pub fn awaits_response(&self) -> bool {
+        !self.sends.progress.requests.is_empty()
+    }
+
     /// Where the connection stands.
     #[inline]
     pub fn state(&self) -> State {

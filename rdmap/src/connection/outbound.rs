@@ -236,10 +236,11 @@ impl<'a> Filler<'a, '_> {
         };
         while self.has_room() {
             let segment = segmenter.next(self.mulpdu);
-            let payload = work.buffer.pieces(segment.payload);
-            self.out
-                .framer
-                .frame(self.batch, &segment.header.emit(), payload);
+            let (framer, header) = (&mut self.out.framer, segment.header.emit());
+            match work.buffer.contiguous(segment.payload.clone()) {
+                Some(payload) => framer.frame(self.batch, &header, [payload]),
+                None => framer.frame(self.batch, &header, work.buffer.pieces(segment.payload)),
+            }
             self.counters.fpdus_sent += 1;
             if segment.header.last {
                 return None;
