@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use iwarp::{Config, Connection, Incoming, Listener};
+use iwarp::{Backend, Config, Connection, Incoming, Listener};
 use iwarp_conformance::rping::{self, Client, Server};
 
 use crate::{
@@ -163,10 +163,14 @@ fn serve(incoming: Incoming, rounds: &AtomicU64, verbose: Option<bool>) -> Resul
 }
 
 fn announce(what: &str, connection: &Connection) -> io::Result<()> {
-    let terms = connection
-        .negotiated()
-        .map(|terms| format!(": {terms}"))
-        .unwrap_or_default();
+    let terms = match (connection.negotiated(), connection.backend()) {
+        (None, _) => String::new(),
+        (Some(terms), Backend::Rnic) => {
+            let (ird, ord, reason) = (terms.ird, terms.ord, connection.backend_reason());
+            format!(": IRD {ird}, ORD {ord}, offloaded because {reason}")
+        }
+        (Some(terms), _) => format!(": {terms}"),
+    };
     writeln!(io::stdout(), "{what} {}{terms}", connection.peer_addr())
 }
 
