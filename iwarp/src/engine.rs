@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use mio::Token;
@@ -26,6 +26,10 @@ pub(crate) struct Engine {
     /// The slots whose input waits for a receive, longest first.
     starved: VecDeque<usize>,
     deadlines: BTreeSet<(Instant, usize)>,
+    /// The slots whose queues may have grown, and have not been trimmed since.
+    grown: BTreeSet<usize>,
+    /// When to trim those of them that have done nothing since the turn given.
+    sweep: Option<(Instant, u64)>,
     /// How many responders wait for their first FPDU.
     held: usize,
     /// How many links are not finished.
@@ -54,6 +58,7 @@ struct Slot {
     /// Posts are being gathered for the next turn.
     gathering: bool,
     released: bool,
+    grown: bool,
     /// The turn in which `burst` was counted.
     turn: u64,
     /// Posts and completions since that turn began.
@@ -67,6 +72,9 @@ const LONE_POSTS: usize = 4;
 
 /// An application that never finds the queue empty still has its input read this often.
 const POSTS_PER_TURN: u32 = 64;
+
+/// A connection that does nothing for this long gives back the room that its bursts took.
+const IDLE: Duration = Duration::from_millis(500);
 
 /// Up to this many offloaded links are polled directly, which takes no system call.
 const POLLED_LINKS: usize = 16;
@@ -273,6 +281,7 @@ impl Engine {
             scheduled: false,
             gathering: false,
             released: false,
+            grown: false,
             turn: 0,
             burst: 0,
             watches: Vec::new(),
@@ -317,6 +326,11 @@ impl Engine {
         }
         let completed = self.completions.len() - before;
         slot.count(self.turn, completed);
+        if completed > 0 && !slot.grown {
+            slot.grown = true;
+            self.grown.insert(key);
+            self.plan_sweep(io);
+        }
         io.changed |= completed > 0;
         if status.busy {
             self.schedule(key);
@@ -368,6 +382,7 @@ impl Engine {
             if slot.scheduled {
                 self.ready.retain(|&ready| ready != key);
             }
+            self.grown.remove(&key);
             self.slots.remove(key);
         }
     }
@@ -398,6 +413,32 @@ impl Engine {
         let count = self.slots.len();
         let mut slots = self.slots.iter().take(count);
         (1..=POLLED_LINKS).contains(&count) && slots.all(|(_, it)| it.link.is_offloaded())
+    }
+
+    #[cold]
+    fn plan_sweep(&mut self, io: &mut Io) {
+        // A simulation's time runs on for as long as an alarm is set.
+        if io.clock().is_none() {
+            let (due, _) = *self.sweep.get_or_insert((io.now() + IDLE, self.turn));
+            io.set_alarm(due);
+        }
+    }
+
+    /// Trims the connections that have gone idle. Busy ones keep their room, and so never allocate.
+    fn sweep(&mut self, io: &mut Io, now: Instant) {
+        if let Some((_, since)) = self.sweep.take_if(|(due, _)| *due <= now) {
+            self.grown.retain(|&key| {
+                let slot = &mut self.slots[key];
+                if slot.turn < since {
+                    slot.link.trim();
+                    slot.grown = false;
+                }
+                slot.grown
+            });
+        }
+        if !self.grown.is_empty() {
+            self.plan_sweep(io);
+        }
     }
 
     fn expire(&mut self, io: &mut Io, now: Instant) {
@@ -467,6 +508,7 @@ impl Driven for Engine {
         // After the input, so that what has arrived counts even if this turn comes late.
         if let Some(now) = io.take_alarm() {
             self.expire(io, now);
+            self.sweep(io, now);
         }
     }
 

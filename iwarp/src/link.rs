@@ -79,6 +79,9 @@ pub(crate) trait Link: Send {
 
     fn details(&self) -> Details<'_>;
 
+    /// Frees the room in queues that nothing is using.
+    fn trim(&mut self) {}
+
     /// Whether a device does the work, so that looking for completions takes no system call.
     fn is_offloaded(&self) -> bool {
         false

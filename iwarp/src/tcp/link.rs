@@ -429,6 +429,10 @@ impl Link for TcpLink {
         }
     }
 
+    fn trim(&mut self) {
+        self.core.trim();
+    }
+
     fn error(&self) -> Option<Error> {
         self.error.clone()
     }

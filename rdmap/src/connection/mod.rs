@@ -244,6 +244,14 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         !self.sends.progress.requests.is_empty()
     }
 
+    /// Frees the room that the queues have grown and are not using, but for a few entries.
+    pub fn trim(&mut self) {
+        const KEPT: usize = 8;
+        self.sends.shrink_to(KEPT);
+        self.receives.shrink_to(KEPT);
+        self.responder.queue.shrink_to(KEPT);
+    }
+
     /// Where the connection stands.
     #[inline]
     pub fn state(&self) -> State {

@@ -45,6 +45,11 @@ impl<B: Sink> ReceiveQueue<B> {
         self.entries.push_back((id, buffer));
     }
 
+    pub(super) fn shrink_to(&mut self, room: usize) {
+        self.entries.shrink_to(room);
+        self.delivered.shrink_to(room);
+    }
+
     /// Takes a Send RTR, which uses up an MSN and no receive (RFC 6581 section 9.2).
     pub(super) fn skip(&mut self, position: (u32, u32)) -> Result<(), ddp::Error> {
         self.queue

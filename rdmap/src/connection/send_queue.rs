@@ -96,6 +96,12 @@ impl<B: Source + Sink> SendQueue<B> {
         self.entries.push_back(work);
     }
 
+    pub(super) fn shrink_to(&mut self, room: usize) {
+        self.entries.shrink_to(room);
+        self.answers.shrink_to(room);
+        self.progress.requests.shrink_to(room);
+    }
+
     /// Whether there is work that may be framed now.
     #[inline]
     pub(super) fn is_ready(&self, ord: usize) -> bool {
