@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
 use indicatif::ProgressBar;
 use iwarp::{CompletionQueue, Config, Listener};
 use iwarp_cli::workload::{self, Client, Figures, Op, Plan, Server};
@@ -37,10 +38,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_enum, default_value_t = Op::Write)]
     op: Op,
     /// The bytes in each operation, such as 64, 64K or 1MiB [default: a sweep]
-    #[arg(long, value_parser = endpoint::size)]
+    #[arg(long, value_parser = size)]
     size: Option<usize>,
     /// The operations in flight [default: 128, or 16 from 64K up]
-    #[arg(long, conflicts_with = "latency")]
+    #[arg(long, conflicts_with = "latency", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     depth: Option<usize>,
     /// How long to run each size
     #[arg(long, value_name = "F", default_value = "1", value_parser = seconds)]
@@ -79,7 +80,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     interrupt::catch()?;
     let endpoint = &arguments.endpoint;
     endpoint.with_config(|config| match (endpoint.server, endpoint.client) {
-        (true, _) => server(&endpoint.listen(config)?, &interrupt::INTERRUPTED),
+        (true, _) => server(
+            &endpoint.listen(config)?,
+            &interrupt::INTERRUPTED,
+            io::stdout(),
+        ),
         (_, true) => client(&endpoint.target()?, config, arguments),
         _ => {
             let listener = endpoint.listen_privately()?;
@@ -88,7 +93,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
             // The client sees any failure of this server, and reports it.
             thread::spawn(move || {
                 far.map(core_affinity::set_for_current);
-                server(&listener, &AtomicBool::new(false))
+                server(&listener, &AtomicBool::new(false), io::sink())
             });
             near.map(core_affinity::set_for_current);
             client(&address, config, arguments)
@@ -98,10 +103,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 /// Serves one client's run, which has a connection for each size.
-fn server(listener: &Listener, stop: &AtomicBool) -> Result<()> {
+fn server(listener: &Listener, stop: &AtomicBool, mut out: impl Write) -> Result<()> {
     while let Some(incoming) = interrupt::accept(listener)? {
         let queue = CompletionQueue::new()?;
+        let peer = incoming.peer_addr();
         let mut server = Server::accept(incoming, &queue)?;
+        writeln!(out, "accepted {peer}")?;
         workload::spin(&mut server, &queue, stop)?;
         if server.finish()? {
             break;
@@ -195,6 +202,12 @@ impl Report {
             false => row,
         }
     }
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    Some(endpoint::size(text)?)
+        .filter(|size| (1..=1 << 30).contains(size))
+        .ok_or("not a size from 1 byte to 1 GiB".into())
 }
 
 fn seconds(text: &str) -> Result<Duration> {

@@ -22,7 +22,7 @@ pub enum Error {
     #[error("terminated by the peer: {0}")]
     Terminated(Arc<Terminate>),
     /// The responder refused the connection.
-    #[error("the peer rejected the connection")]
+    #[error("the peer rejected the connection{}", .0.reason())]
     Rejected(Arc<Rejection>),
     /// A deadline of the [`Config`](crate::Config) passed, and the connection failed.
     #[error("timed out waiting for {0}")]
@@ -163,6 +163,15 @@ impl Rejection {
     /// It closes with the last copy of the error unless it is taken.
     pub fn take_stream(&self) -> Option<Reclaimed> {
         self.stream.lock().take()
+    }
+
+    /// The private data as the end of a message, if it looks like text.
+    fn reason(&self) -> String {
+        let data = &self.reply.private_data;
+        match !data.is_empty() && data.is_ascii() && !data.contains(&0) {
+            true => format!(": {}", data.escape_ascii()),
+            false => String::new(),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hdrhistogram::Histogram;
 use iwarp::{
     Access, Buffer, Completion, CompletionQueue, Config, Connection, Exposed, Kind, Memory,
@@ -103,14 +103,7 @@ impl Client {
         for _ in 0..receives {
             outgoing.receive(CONTROL, Buffer::zeroed(len.max(2)))?;
         }
-        let connection = outgoing
-            .connect(&plan.encode(region.remote()))
-            .map_err(|error| match &error {
-                iwarp::Error::Rejected(it) => {
-                    anyhow!("{error}: {}", it.reply.private_data.escape_ascii())
-                }
-                _ => error.into(),
-            })?;
+        let connection = outgoing.connect(&plan.encode(region.remote()))?;
         let remote = RemoteBuffer::from_bytes(&connection.peer_private_data());
         let (data, start) = (SharedBuffer::from(pattern(plan.size)), Instant::now());
         let mut client = Self {
