@@ -16,6 +16,7 @@
 //! server.succeed();
 //! ```
 
+mod capture;
 mod process;
 
 use std::cell::Cell;
@@ -25,6 +26,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, thread};
 
+pub use capture::Capture;
 use process::Side;
 pub use process::{Exit, Process};
 
@@ -108,6 +110,12 @@ impl Lab {
         let port = last.expect("reading the last port") + 1;
         fs::write(counter, port.to_string()).expect("recording the port");
         port
+    }
+
+    /// Starts recording the traffic between host and guest on TCP port `port`.
+    #[track_caller]
+    pub fn capture(&self, port: u16) -> Capture {
+        Capture::start(self, port)
     }
 
     /// A folder that both sides can write, at the same path. It lasts as long as the guest.
