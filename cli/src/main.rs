@@ -1,5 +1,6 @@
 //! The `iwarp` command.
 
+mod decode;
 mod devices;
 mod endpoint;
 mod interrupt;
@@ -36,6 +37,7 @@ enum Command {
     Ping(ping::Arguments),
     Perf(perf::Arguments),
     Devices(devices::Arguments),
+    Decode(decode::Arguments),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(iwarp completions bash)")]
     Completions {
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Command::Ping(arguments) => ping::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
+        Command::Decode(arguments) => decode::run(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {
