@@ -79,6 +79,9 @@ impl<'a> Work<'a> {
 
     /// A zero-length Read. Its completion proves that the peer's stack has placed every Write and
     /// delivered every Send posted before it. It does not prove that the application has looked.
+    ///
+    /// siw of Linux 6.12.122 answers an empty Read wrongly if it is sending anything when that
+    /// arrives, which ends the connection. Where the peer may be siw, read one byte instead.
     pub fn confirm(id: u64) -> Self {
         Self::bare(id, Operation::Read(RemoteBuffer::EMPTY.address()))
     }

@@ -218,7 +218,9 @@ impl Client {
         let look = count > 1 || self.plan.size >= 4096 || self.posted.is_multiple_of(64);
         if look && Instant::now() >= self.end {
             self.stage = Stage::Draining;
-            self.connection.post(Work::confirm(CONFIRM))?;
+            // Not an empty Read, which siw answers wrongly if it is busy sending.
+            let sink = Buffer::zeroed(self.remote.len.min(1) as usize);
+            self.connection.read(CONFIRM, sink, self.remote)?;
         }
         Ok(())
     }

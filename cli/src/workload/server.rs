@@ -40,7 +40,7 @@ impl Server {
             .prepare(queue)?;
         let region = match plan.op {
             Op::Send => accepting.expose(Buffer::zeroed(1), Access::READ),
-            Op::Write => accepting.expose(Buffer::zeroed(plan.size), Access::WRITE),
+            Op::Write => accepting.expose(Buffer::zeroed(plan.size), Access::READ | Access::WRITE),
             Op::Read => accepting.expose(pattern(plan.size).into(), Access::READ),
         }?;
         // Beyond the window, one is held back and one is for the client's last word.
