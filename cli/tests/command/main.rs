@@ -1,0 +1,6 @@
+//! The `iwarp` command on loopback, as a user runs it.
+
+mod failures;
+mod perf;
+mod ping;
+mod running;
