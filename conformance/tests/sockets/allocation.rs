@@ -31,7 +31,7 @@ fn an_idle_connection_takes_under_8_kib() {
     isolate!();
     const PAIRS: usize = 50;
     let (queue, listener) = (CompletionQueue::new().unwrap(), listener());
-    for (len, depth) in [(64, 1), (200_000, 1), (64, 16)] {
+    for (len, depth) in [(64, 1), (200_000, 1), (64, 128)] {
         let mut traffic = Traffic::new(len, depth);
         let mut used_pair = || {
             let ends = pair(&listener, [&queue; 2]);
