@@ -29,6 +29,7 @@ suites! {
     hostile: 200 of 400 bytes,
     sequence: 300 of 600 bytes,
     pair: 300 of 1000 bytes,
+    channel: 500 of 600 bytes,
 }
 
 fn config(cases: u32) -> ProptestConfig {

@@ -263,7 +263,8 @@ impl State {
 
 /// An address of the range kept for documentation. No packet is ever sent to it.
 fn address(link: usize, side: usize) -> SocketAddr {
-    ([192, 0, 2, 1 + side as u8], 49152 + (link % 16384) as u16).into()
+    let port = 32768 + 2 * (link % 16384) + side;
+    ([192, 0, 2, 1 + side as u8], port as u16).into()
 }
 
 /// The bytes before a fault that comes once in `mean`.

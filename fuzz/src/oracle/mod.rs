@@ -23,7 +23,7 @@ use iwarp_rdmap::{
     },
     wire::Address,
 };
-use iwarp_testkit::{End, Segment, naive};
+use iwarp_testkit::{Connection, End, Segment, naive};
 
 use crate::grants::{Assembly, Grants};
 
@@ -313,6 +313,7 @@ impl Oracle {
             "hangs in {}",
             self.end.conn.state()
         );
+        check_text(&self.end.conn);
         let mut ids: Vec<_> = self.log.iter().map(|it| it.0).collect();
         ids.sort_unstable();
         assert!(
@@ -391,6 +392,17 @@ impl Oracle {
 
     fn agreed(&self) -> Negotiated {
         self.end.conn.negotiated().expect("past startup")
+    }
+}
+
+/// Checks that whatever the peer sent, what is said of `conn` is fit for a terminal.
+pub(crate) fn check_text(conn: &Connection) {
+    let mut text = format!("{conn:?} is {}", conn.state());
+    text.extend(conn.negotiated().map(|it| it.to_string()));
+    text.extend(conn.error().map(|it| it.to_string()));
+    assert!(!text.contains(char::is_control), "{text:?}");
+    if let Some(Error::Fault(fault)) = conn.error() {
+        assert!(fault.code().meaning().is_some() && fault.section().starts_with("RFC "));
     }
 }
 

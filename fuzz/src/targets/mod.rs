@@ -1,3 +1,4 @@
+mod channel;
 mod fpdu;
 mod hostile;
 mod pair;
@@ -5,6 +6,7 @@ mod placement;
 mod sequence;
 mod startup;
 
+pub use channel::channel;
 pub use fpdu::fpdu;
 pub use hostile::hostile;
 pub use pair::pair;

@@ -8,7 +8,7 @@ use iwarp_testkit::{End, naive, op};
 
 use crate::{
     dice::Dice,
-    oracle::{is_early, is_strict},
+    oracle::{check_text, is_early, is_strict},
 };
 
 /// Any Request or Reply, and any bytes behind it, against each policy and setting.
@@ -64,6 +64,7 @@ pub fn startup(input: &[u8]) {
                 "{:?}",
                 end.conn
             );
+            check_text(&end.conn);
             (end.outcomes(), end.wire, end.conn.error().copied())
         })
     });
@@ -143,6 +144,12 @@ fn respond(config: &Config, (request, rest): (&[u8], &[u8]), chunk: usize) -> Op
         (agreed.receive.markers, agreed.receive.crc)
     );
     assert_eq!(reply.enhanced.is_some(), request.enhanced.is_some());
+    let refusal = config.mpa.reject(&request, rest).ok();
+    let fits = rest.len() + 4 * usize::from(request.enhanced.is_some()) <= 512;
+    assert_eq!(
+        refusal.map(|it| it.reject && it.private_data == rest),
+        fits.then_some(true)
+    );
     if let (Some(asked), Some(answer)) = (request.enhanced, reply.enhanced) {
         assert_eq!(answer.peer_to_peer, asked.peer_to_peer);
         assert_eq!(answer.rtr.iter().count(), asked.peer_to_peer.into());
