@@ -29,6 +29,7 @@ suites! {
     hostile: 200 of 400 bytes,
     sequence: 300 of 600 bytes,
     pair: 300 of 1000 bytes,
+    capture: 300 of 300 bytes,
     channel: 500 of 600 bytes,
 }
 

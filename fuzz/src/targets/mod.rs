@@ -1,3 +1,4 @@
+mod capture;
 mod channel;
 mod fpdu;
 mod hostile;
@@ -6,6 +7,7 @@ mod placement;
 mod sequence;
 mod startup;
 
+pub use capture::capture;
 pub use channel::channel;
 pub use fpdu::fpdu;
 pub use hostile::hostile;

@@ -152,7 +152,7 @@ fn respond(config: &Config, (request, rest): (&[u8], &[u8]), chunk: usize) -> Op
     );
     if let (Some(asked), Some(answer)) = (request.enhanced, reply.enhanced) {
         assert_eq!(answer.peer_to_peer, asked.peer_to_peer);
-        assert_eq!(answer.rtr.iter().count(), asked.peer_to_peer.into());
+        assert_eq!(answer.rtr.iter().count(), usize::from(asked.peer_to_peer));
         assert!(asked.rtr.is_empty() || asked.rtr.contains(answer.rtr));
         let answered = |asked, value| {
             if asked == NO_NEGOTIATION {
