@@ -3,13 +3,16 @@
 use std::{
     future::poll_fn,
     pin::pin,
-    sync::mpsc,
-    task::Poll,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, Wake, Waker},
     thread,
     time::{Duration, Instant},
 };
 
-use iwarp::{Access, Buffer, Completion, CompletionQueue, Connection, Error, Outgoing, State};
+use iwarp::{Access, Buffer, Completion, CompletionQueue, Error, Outgoing, State};
 use iwarp_conformance::peer::{self, Peer, Segment};
 use mio::{Events, Interest, Token};
 use tokio::{runtime, time::timeout};
@@ -96,6 +99,7 @@ fn a_mio_loop_hears_of_a_deadline_after_an_earlier_one_lapsed() {
         assert!(queue.poll().is_none());
     }
     peer.send(Segment::send([])).unwrap();
+    assert!(events.sleep(PATIENCE));
     events.until(|| {
         assert!(queue.poll().is_none());
         connection.error()
@@ -234,26 +238,29 @@ fn a_dropped_close_goes_on() {
 #[test]
 fn two_waits_in_one_task_do_not_undo_each_other() {
     isolate!();
-    let queue = CompletionQueue::new().unwrap();
+    let queue = CompletionQueue::without_helper().unwrap();
     let (connection, _peer) = with_peer(&queue, &patient());
-    let (go, gone) = mpsc::channel();
-    let connection: &Connection = &connection;
-    thread::scope(|scope| {
-        // A post's completion comes with no event on any socket.
-        scope.spawn(move || {
-            gone.recv().unwrap();
-            connection.send(7, b"wake up").unwrap();
-        });
-        let other = async {
-            connection.established_async().await.unwrap();
-            go.send(()).unwrap();
-        };
-        let start = Instant::now();
-        let (done, ()) = tokio().block_on(async { tokio::join!(next_async(&queue), other) });
-        assert_eq!(done.id, 7);
-        // Its timeout would have woken the task too.
-        assert!(start.elapsed() < PATIENCE);
-    });
+    let runtime = tokio();
+    let _inside = runtime.enter();
+    let woken = Arc::new(Flag::default());
+    let waker = Waker::from(woken.clone());
+    let cx = &mut Context::from_waker(&waker);
+    let mut waiting = pin!(queue.wait_async());
+    assert!(waiting.as_mut().poll(cx).is_pending());
+    assert!(pin!(connection.established_async()).poll(cx).is_ready());
+    // A post's completion comes with no event on any socket.
+    connection.send(7, b"wake up").unwrap();
+    assert!(woken.0.load(Ordering::Relaxed));
+    assert_matches!(waiting.poll(cx), Poll::Ready(Ok(Completion { id: 7, .. })));
+}
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 /// An application's own event loop.
