@@ -1,5 +1,6 @@
 //! The `iwarp` command.
 
+mod conform;
 mod decode;
 mod devices;
 mod endpoint;
@@ -38,6 +39,7 @@ enum Command {
     Perf(perf::Arguments),
     Devices(devices::Arguments),
     Decode(decode::Arguments),
+    Conform(conform::Arguments),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(iwarp completions bash)")]
     Completions {
@@ -65,6 +67,7 @@ fn main() -> ExitCode {
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),
+        Command::Conform(arguments) => conform::run(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {

@@ -4,3 +4,4 @@ pub mod decode;
 pub mod lab;
 pub mod peer;
 pub mod rping;
+pub mod suite;

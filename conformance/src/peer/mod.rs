@@ -33,6 +33,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use iwarp::{Direction, Flow, Tap};
 use iwarp_rdmap::mpa;
 pub use iwarp_rdmap::{
     ddp::Stag,
@@ -58,6 +59,7 @@ pub struct Peer {
     inbound: Codec,
     /// The next MSN of each queue that has been used.
     msns: HashMap<u32, u32>,
+    flow: Option<Flow>,
 }
 
 /// Why nothing came, or nothing could be sent.
@@ -144,7 +146,15 @@ impl Peer {
             outbound: Codec::default(),
             inbound: Codec::default(),
             msns: HashMap::new(),
+            flow: None,
         })
+    }
+
+    /// Records the traffic in `tap` from here on. `initiator` says whether this end is one.
+    pub fn tap(mut self, tap: &Tap, initiator: bool) -> io::Result<Self> {
+        let (local, peer) = (self.stream.local_addr()?, self.stream.peer_addr()?);
+        self.flow = Some(tap.flow(local, peer, initiator));
+        Ok(self)
     }
 
     /// Sets how long each later call may wait.
@@ -228,6 +238,7 @@ impl Peer {
 
     /// Sends any bytes.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.record(|flow| flow.record(Direction::Sent, bytes));
         self.stream
             .set_write_timeout(Some(self.timeout.max(INSTANT)))?;
         self.stream
@@ -237,6 +248,7 @@ impl Peer {
 
     /// Sends a FIN. Receiving goes on.
     pub fn shutdown(&mut self) -> Result<(), Error> {
+        self.record(|flow| flow.finish(Direction::Sent));
         self.stream
             .shutdown(Shutdown::Write)
             .map_err(|error| self.classify(error))
@@ -301,12 +313,22 @@ impl Peer {
             let left = self.timeout.saturating_sub(start.elapsed());
             self.stream.set_read_timeout(Some(left.max(INSTANT)))?;
             match self.stream.read(&mut chunk) {
-                Ok(0) => return Err(Error::Closed),
-                Ok(len) => self.unread.extend_from_slice(&chunk[..len]),
+                Ok(0) => {
+                    self.record(|flow| flow.finish(Direction::Received));
+                    return Err(Error::Closed);
+                }
+                Ok(len) => {
+                    self.record(|flow| flow.record(Direction::Received, &chunk[..len]));
+                    self.unread.extend_from_slice(&chunk[..len]);
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(self.classify(error)),
             }
         }
+    }
+
+    fn record(&mut self, event: impl FnOnce(&mut Flow)) {
+        self.flow.as_mut().map(event);
     }
 
     fn classify(&self, error: io::Error) -> Error {

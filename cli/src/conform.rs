@@ -1,0 +1,292 @@
+//! `iwarp conform`.
+
+use std::{
+    fmt::Write as _,
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    net::{TcpListener, ToSocketAddrs},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use console::{Color, style};
+use indicatif::{ProgressBar, ProgressStyle};
+use iwarp_conformance::suite::{
+    self, Case, ExpectedFailures, Level, Options, Outcome, Report, Role, Target, Verdict,
+};
+use serde_json::json;
+
+/// Test an iWARP implementation against the RFCs, a rule at a time
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  iwarp conform                        This stack, in both roles, on loopback
+  iwarp conform --connect SERVER:7174  A responder that runs `rping -s -P`
+  iwarp conform --listen 0.0.0.0:7174  An initiator that runs `rping -c` in a loop
+  iwarp conform --list early 5044/4.3  The cases with that name or in that section
+
+The exit status is 1 if a MUST fails unexpectedly, or if the target dies or hangs.")]
+pub(crate) struct Arguments {
+    /// Run only these cases: part of a name, or a section such as 5044 or 5044/7.1
+    #[arg(value_name = "CASE")]
+    patterns: Vec<String>,
+    /// Test the responder there, which runs `rping -s -P`
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "listen")]
+    connect: Option<String>,
+    /// Test the initiator that connects here, which runs `rping -c` in a loop
+    #[arg(long, value_name = "ADDR:PORT")]
+    listen: Option<String>,
+    /// List the cases, and run none
+    #[arg(long)]
+    list: bool,
+    /// Send malformed lengths to a foreign target too. They can upset a kernel driver
+    #[arg(long)]
+    disruptive: bool,
+    /// Names of cases, one on a line, whose failure leaves the exit status alone
+    #[arg(long, value_name = "FILE")]
+    expected_failures: Option<PathBuf>,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+    /// Also write the report as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Where to save a pcap of each failed or inconclusive case. It is made when needed
+    #[arg(long, value_name = "DIR", default_value = "conform-pcaps")]
+    pcap_dir: PathBuf,
+    /// How long the target may take over an answer
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    timeout: Duration,
+    /// How many cases run at once
+    #[arg(short, long, default_value_t = 16, value_parser = clap::value_parser!(u8).range(1..=64))]
+    jobs: u8,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let cases = select(arguments)?;
+    if arguments.list {
+        print(&list(&cases, arguments.json))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let expected = match &arguments.expected_failures {
+        Some(path) => read_expected(path).with_context(|| format!("reading {}", path.display()))?,
+        None => ExpectedFailures::default(),
+    };
+    // A path that cannot be written is better found before the run than after it.
+    let create = |path| File::create(path).with_context(|| format!("creating {path:?}"));
+    let junit = arguments.junit.as_ref().map(create).transpose()?;
+    let target = target(arguments)?;
+    let options = Options {
+        timeout: arguments.timeout,
+        jobs: arguments.jobs.into(),
+        disruptive: arguments.disruptive,
+        ..Options::default()
+    };
+
+    let template = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
+    let bar = ProgressBar::new(cases.len() as u64).with_style(template);
+    bar.enable_steady_tick(Duration::from_millis(500));
+    let report = suite::run(&target, &cases, &options, |outcome| {
+        bar.set_message(outcome.case.name());
+        bar.inc(1);
+    });
+    bar.finish_and_clear();
+
+    print(&match arguments.json {
+        true => format!("{:#}\n", report.to_json()),
+        false => text(&report, &expected, &arguments.pcap_dir)?,
+    })?;
+    if let Some(mut file) = junit {
+        let xml = report.to_junit(&expected);
+        file.write_all(xml.as_bytes())
+            .context("writing the JUnit report")?;
+    }
+    if let Err(error) = save_captures(&report, &arguments.pcap_dir) {
+        let dir = arguments.pcap_dir.display();
+        _ = writeln!(io::stderr(), "iwarp: saving pcaps in {dir}: {error}");
+    }
+    if let Some(lost) = &report.lost {
+        _ = writeln!(io::stderr(), "iwarp: {lost}");
+    }
+    Ok(ExitCode::from(u8::from(!report.is_success(&expected))))
+}
+
+fn select(arguments: &Arguments) -> Result<Vec<Case>> {
+    let in_role = |case: &Case| match case.role() {
+        Role::Responder => arguments.listen.is_none(),
+        Role::Initiator => arguments.connect.is_none(),
+    };
+    let (mut cases, patterns): (Vec<_>, _) =
+        (Case::all().filter(in_role).collect(), &arguments.patterns);
+    for pattern in patterns {
+        let found = cases.iter().any(|case| case.matches(pattern));
+        ensure!(found, "no case matches {pattern:?} (see --list)");
+    }
+    cases.retain(|case| patterns.is_empty() || patterns.iter().any(|it| case.matches(it)));
+    Ok(cases)
+}
+
+fn target(arguments: &Arguments) -> Result<Target> {
+    if let Some(address) = &arguments.connect {
+        let found = address.to_socket_addrs();
+        return Ok(Target::responder(
+            found.with_context(|| format!("resolving {address:?}"))?,
+        ));
+    }
+    let Some(address) = &arguments.listen else {
+        return Ok(Target::own());
+    };
+    let listener =
+        TcpListener::bind(address).with_context(|| format!("listening on {address:?}"))?;
+    let local = listener.local_addr()?;
+    _ = writeln!(
+        io::stderr(),
+        "listening on {local} for `rping -c` in a loop"
+    );
+    Ok(Target::initiator(listener))
+}
+
+fn read_expected(path: &Path) -> Result<ExpectedFailures> {
+    Ok(fs::read_to_string(path)?.parse()?)
+}
+
+fn list(cases: &[Case], json: bool) -> String {
+    let object = |case: &Case| {
+        json!({
+            "name": case.name(),
+            "section": case.section(),
+            "level": case.level(),
+            "rule": case.rule(),
+            "disruptive": case.is_disruptive(),
+        })
+    };
+    let line = |case: &Case| {
+        let note = if case.is_disruptive() {
+            " (disruptive)"
+        } else {
+            ""
+        };
+        format!("{}  {}{note}\n", heading(case), case.rule())
+    };
+    match json {
+        true => format!(
+            "{:#}\n",
+            json!({ "cases": cases.iter().map(object).collect::<Vec<_>>() })
+        ),
+        false => cases.iter().map(line).collect(),
+    }
+}
+
+fn text(report: &Report, expected: &ExpectedFailures, pcap_dir: &Path) -> Result<String> {
+    let mut out = String::new();
+    let with = |verdict| {
+        report
+            .outcomes
+            .iter()
+            .filter(move |it| it.verdict == verdict)
+    };
+    // What needs a look comes last, where a terminal leaves it in view.
+    let order = [
+        Verdict::Pass,
+        Verdict::Skip,
+        Verdict::Inconclusive,
+        Verdict::Fail,
+    ];
+    let colors = [Color::Green, Color::Cyan, Color::Yellow, Color::Red];
+    let mut not_run = 0;
+    for (verdict, color) in order.into_iter().zip(colors) {
+        for outcome in with(verdict) {
+            if report
+                .lost
+                .as_ref()
+                .is_some_and(|why| outcome.detail == format!("not run: {why}"))
+            {
+                not_run += 1;
+                continue;
+            }
+            let Outcome { case, detail, .. } = outcome;
+            write!(out, "{:4} {}", style(verdict).fg(color), heading(case))?;
+            match (verdict, expected.contains(*case)) {
+                (Verdict::Fail, true) => out += " (expected)",
+                (Verdict::Pass, true) => out += " (listed as an expected failure)",
+                (Verdict::Skip, _) => write!(out, " ({detail})")?,
+                _ => {}
+            }
+            out.truncate(out.trim_end().len());
+            out.push('\n');
+            if matches!(verdict, Verdict::Fail | Verdict::Inconclusive) {
+                detail
+                    .lines()
+                    .try_for_each(|line| writeln!(out, "       {line}"))?;
+            }
+            if outcome.capture.is_some() {
+                writeln!(
+                    out,
+                    "       pcap: {}",
+                    capture_path(pcap_dir, case).display()
+                )?;
+            }
+        }
+    }
+    let [pass, skip, inconclusive, fail] = order.map(|verdict| report.count(verdict));
+    write!(
+        out,
+        "\n{} cases: {pass} pass, {fail} fail",
+        report.outcomes.len()
+    )?;
+    if fail > 0 {
+        let musts = with(Verdict::Fail).filter(|it| it.case.level() == Level::Must);
+        let foreseen = with(Verdict::Fail).filter(|it| expected.contains(it.case));
+        write!(
+            out,
+            " ({} MUST, {} expected)",
+            musts.count(),
+            foreseen.count()
+        )?;
+    }
+    write!(out, ", {skip} skip, {inconclusive} inconclusive")?;
+    if not_run > 0 {
+        write!(out, " ({not_run} not run)")?;
+    }
+    Ok(out + "\n")
+}
+
+fn heading(case: &Case) -> String {
+    format!(
+        "{:51} {:6} {:22}",
+        case.name(),
+        case.level(),
+        case.section()
+    )
+}
+
+fn save_captures(report: &Report, dir: &Path) -> io::Result<()> {
+    for Outcome { case, capture, .. } in &report.outcomes {
+        if let Some(capture) = capture {
+            fs::create_dir_all(dir)?;
+            fs::write(capture_path(dir, case), capture)?;
+        }
+    }
+    Ok(())
+}
+
+fn capture_path(dir: &Path, case: &Case) -> PathBuf {
+    dir.join(case.name().replace('/', ".") + ".pcap")
+}
+
+/// A reader that has had enough must not turn a failed run into a success.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|it| (0.01..=3600.0).contains(it));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds from 0.01 to 3600")
+}

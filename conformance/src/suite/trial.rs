@@ -1,0 +1,193 @@
+//! One run of one case: how it gets its connections, at each stage of startup.
+
+use std::{
+    io::{self, Write},
+    sync::{Arc, Mutex, PoisonError, atomic::Ordering},
+    thread,
+};
+
+use iwarp::{Config, Tap};
+
+use super::{
+    Case, Role,
+    check::{Check, Stop, fail, require, setup},
+    own::{App, Stack, Ulp},
+    runner::Run,
+    session::Session,
+    target::{self, Kind},
+};
+use crate::peer::{self, Error, FrameKind, Peer, RtrSet};
+
+pub(super) struct Trial<'a> {
+    /// The target's role.
+    pub(super) role: Role,
+    /// How our own stack is set up, if it is the target. Read at the first connection.
+    pub(super) ulp: Ulp,
+    run: &'a Run<'a>,
+    stack: Option<Stack>,
+    capture: Capture,
+    tap: Tap,
+}
+
+/// The Request that a responder gets where a case has no wish of its own.
+#[derive(Clone, Copy)]
+pub(super) enum Opening {
+    ClientServer,
+    /// Intel's driver resets a revision 2 Request without flag A.
+    PeerToPeer,
+    Revision1,
+}
+
+impl Opening {
+    pub(super) const ALL: [Self; 3] = [Self::ClientServer, Self::PeerToPeer, Self::Revision1];
+}
+
+impl<'a> Trial<'a> {
+    pub(super) fn new(run: &'a Run<'a>, role: Role) -> Self {
+        let capture = Capture::default();
+        Self {
+            role,
+            ulp: Ulp::new(run.options),
+            run,
+            stack: None,
+            tap: Tap::new(capture.clone()).expect("memory takes every write"),
+            capture,
+        }
+    }
+
+    pub(super) fn is_own(&self) -> bool {
+        self.run.target.is_own()
+    }
+
+    /// Changes the settings of our own stack, if it is the target.
+    pub(super) fn tune(&mut self, change: impl FnOnce(Config) -> Config) {
+        self.ulp.config = change(self.ulp.config.clone());
+    }
+
+    /// Skips the case unless another, besides its prerequisite, passes.
+    pub(super) fn needs(&self, topic: &str) -> Check {
+        self.run.needs(Case::named(self.role, topic))
+    }
+
+    /// A connection on which the suite has sent nothing. An initiator's Request is in.
+    pub(super) fn dial(&mut self) -> Check<Session<'a>> {
+        self.dial_as(*self.run.opening.get().unwrap_or(&Opening::PeerToPeer))
+    }
+
+    pub(super) fn dial_as(&mut self, opening: Opening) -> Check<Session<'a>> {
+        let Run { options, open, .. } = self.run;
+        let take_turn = || self.run.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turn = (!self.is_own()).then(take_turn);
+        self.run.alive()?;
+        let stream = match &self.run.target.0 {
+            Kind::Own(relay) => {
+                let stack = self.stack.get_or_insert_with(|| Stack::new(&self.ulp));
+                Ok(relay(stack.connect(self.role)?, self.role))
+            }
+            Kind::Responder(addresses) => target::connect(addresses, options.timeout),
+            Kind::Initiator(listener) => {
+                let patience = match self.run.met.load(Ordering::Relaxed) {
+                    true => 3 * options.timeout,
+                    false => options.startup_limit,
+                };
+                target::accept(listener, patience, || open.load(Ordering::Relaxed) > 0)
+            }
+        };
+        let stream = stream.map_err(|cause| self.run.lose("has died", &cause))?;
+        self.run.met.store(true, Ordering::Relaxed);
+        let peer = Peer::new(stream).and_then(|it| it.tap(&self.tap, self.role == Role::Responder));
+        let peer = peer.map_err(|error| Stop::Inconclusive(Error::Io(error).to_string()))?;
+        let mut s = Session::new(peer, self.role, self.run);
+        match self.role {
+            Role::Initiator => {
+                drop(turn.take());
+                s.wait(options.timeout);
+                let request = s.peer.receive_frame(FrameKind::Request);
+                s.theirs = setup(request.or_else(|error| fail("an MPA Request", error)))?;
+                s.ours = peer::reply_to(&s.theirs);
+            }
+            Role::Responder => match opening {
+                Opening::ClientServer => {}
+                Opening::PeerToPeer => s.offer(RtrSet::READ)?,
+                Opening::Revision1 => (s.ours.revision, s.ours.enhanced) = (1, None),
+            },
+        }
+        s.turn = turn;
+        Ok(s)
+    }
+
+    /// A connection whose startup frames have been exchanged, the suite's as `change` left it.
+    pub(super) fn started(&mut self, change: impl Change) -> Check<Session<'a>> {
+        let mut s = self.dial()?;
+        change(&mut s)?;
+        setup(s.start()).map(|()| s)
+    }
+
+    /// A connection in full operation, on which rping waits for a Send.
+    pub(super) fn open(&mut self) -> Check<Session<'a>> {
+        self.open_with(|_| Ok(()))
+    }
+
+    pub(super) fn open_with(&mut self, change: impl Change) -> Check<Session<'a>> {
+        let mut s = self.started(change)?;
+        setup(s.begin())?;
+        // Linux siw sends no Terminate for a fault that finds it still inside its last send.
+        if !self.is_own() {
+            thread::sleep(s.options.quiet / 5);
+        }
+        Ok(s)
+    }
+
+    /// Checks that the target reaches full operation, given the frame that `change` makes.
+    pub(super) fn carries_on(&mut self, change: impl Change) -> Check {
+        let mut s = self.dial()?;
+        change(&mut s)?;
+        s.start()?;
+        s.begin().and_then(|()| s.ping())
+    }
+
+    /// Like [`dial`](Self::dial), with the case itself as the target's ULP.
+    pub(super) fn dial_app(&mut self) -> Check<(Session<'a>, App)> {
+        require(self.is_own(), "rping cannot be driven there")?;
+        let app = self.ulp.hand_over();
+        Ok((self.dial()?, app))
+    }
+
+    /// Like [`open`](Self::open), with the case itself as the target's ULP.
+    pub(super) fn app(&mut self) -> Check<(Session<'a>, App)> {
+        self.app_with(|_| Ok(()))
+    }
+
+    pub(super) fn app_with(&mut self, change: impl Change) -> Check<(Session<'a>, App)> {
+        let (mut s, app) = self.dial_app()?;
+        change(&mut s)?;
+        setup(s.start().and_then(|()| s.exchange_rtr()))?;
+        Ok((s, app))
+    }
+
+    /// The pcap file of the case's connections, if it made any.
+    pub(super) fn into_capture(self) -> Option<Vec<u8>> {
+        const FILE_HEADER: usize = 24;
+        let bytes = std::mem::take(&mut *self.capture.0.lock().ok()?);
+        (bytes.len() > FILE_HEADER).then_some(bytes)
+    }
+}
+
+/// Changes the suite's startup frame before it is sent, or skips the case.
+pub(super) trait Change: FnOnce(&mut Session<'_>) -> Check {}
+
+impl<F: FnOnce(&mut Session<'_>) -> Check> Change for F {}
+
+#[derive(Clone, Default)]
+struct Capture(Arc<Mutex<Vec<u8>>>);
+
+impl Write for Capture {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut capture = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        capture.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

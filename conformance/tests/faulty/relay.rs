@@ -1,0 +1,338 @@
+//! A relay that makes our own stack look as if it had a bug.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use iwarp_conformance::{
+    peer::{
+        Codec, Flaws, Fpdu, Frame, FrameKind, Framing, Opcode, Segment, Terminate, TerminateCode,
+    },
+    suite::Role,
+};
+
+/// What the relay refuses with. The stack itself never sends this code.
+pub(crate) const REFUSAL: TerminateCode = TerminateCode::new(0, 2, 0xff);
+
+/// One way in which the target misbehaves.
+pub(crate) enum Hook {
+    /// Changes the target's startup frame.
+    Says(fn(&mut Frame)),
+    /// Changes the suite's, before the stack sees it.
+    Hears(fn(&mut Frame)),
+    /// Closes on a startup frame of the suite's.
+    Rejects(fn(&Frame) -> bool),
+    /// Mends the suite's first write, given the key that it should open with.
+    Mends(fn(&mut Vec<u8>, &[u8; 16])),
+    /// Acts on each FPDU that the target sends.
+    Sends(Box<dyn Fn(&mut Unit<'_>) + Send + Sync>),
+    /// Acts on each FPDU that it gets.
+    Gets(Box<dyn Fn(&mut Unit<'_>) + Send + Sync>),
+    /// Acts once, as soon as the connection is in such a state.
+    When(fn(&State) -> bool, Impulse),
+    /// Never closes.
+    Lingers,
+}
+
+pub(crate) enum Impulse {
+    /// Sends the suite a Send.
+    Blurt,
+    /// Sends the stack an FPDU, so that it lets go of the work that it holds.
+    Release,
+    Close,
+}
+
+/// An FPDU on its way through.
+pub(crate) struct Unit<'a> {
+    pub(crate) segment: Segment,
+    pub(crate) flaws: Flaws,
+    pub(crate) fate: Fate,
+    pub(crate) fpdu: &'a Fpdu,
+    pub(crate) state: &'a State,
+}
+
+pub(crate) enum Fate {
+    Pass,
+    Drop,
+    /// Let the next FPDU overtake it.
+    Delay,
+    Twice,
+    Split(usize),
+    /// Send the suite a Terminate with [`REFUSAL`], and close.
+    Refuse,
+    Close,
+    PassAndReset,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// How many connections the case made before this one.
+    pub(crate) index: usize,
+    pub(crate) suite: Half,
+    pub(crate) stack: Half,
+}
+
+/// What has come from one side, as it came.
+#[derive(Default)]
+pub(crate) struct Half {
+    pub(crate) frame: Option<Frame>,
+    pub(crate) segments: Vec<Segment>,
+    /// Bytes that have not been dealt with.
+    pub(crate) pending: Vec<u8>,
+    pub(crate) ended: bool,
+    /// The frame as it was passed on.
+    passed: Option<Frame>,
+    decoder: Codec,
+    encoder: Codec,
+    delayed: Option<Segment>,
+    /// Bytes for the other side.
+    out: Vec<u8>,
+}
+
+/// Puts a relay in front of `stack`, and gives the suite's end of it.
+pub(crate) fn spawn(hooks: Arc<[Hook]>, stack: TcpStream, role: Role, index: usize) -> TcpStream {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let sockets = [listener.accept().unwrap().0, stack].map(Arc::new);
+    let (sender, chunks) = mpsc::channel();
+    for (socket, side) in sockets.clone().into_iter().zip([Side::Suite, Side::Stack]) {
+        socket.set_nodelay(true).unwrap();
+        socket.set_read_timeout(None).unwrap();
+        let sender = sender.clone();
+        thread::spawn(move || {
+            let mut chunk = vec![0; 1 << 16];
+            while let Ok(len @ 1..) = (&*socket).read(&mut chunk) {
+                _ = sender.send((side, chunk[..len].to_vec()));
+            }
+            _ = sender.send((side, Vec::new()));
+        });
+    }
+    let mut relay = Relay {
+        hooks,
+        role,
+        sockets,
+        state: State {
+            index,
+            ..State::default()
+        },
+        acted: false,
+        end: None,
+    };
+    thread::spawn(move || {
+        relay.flush();
+        while let (None, Ok((side, chunk))) = (&relay.end, chunks.recv()) {
+            relay.take(side, chunk);
+            relay.flush();
+        }
+    });
+    near
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Suite,
+    Stack,
+}
+
+enum End {
+    Fin,
+    Reset,
+}
+
+struct Relay {
+    hooks: Arc<[Hook]>,
+    role: Role,
+    sockets: [Arc<TcpStream>; 2],
+    state: State,
+    acted: bool,
+    end: Option<End>,
+}
+
+impl Relay {
+    fn half(&mut self, side: Side) -> &mut Half {
+        match side {
+            Side::Suite => &mut self.state.suite,
+            Side::Stack => &mut self.state.stack,
+        }
+    }
+
+    fn take(&mut self, side: Side, chunk: Vec<u8>) {
+        self.half(side).ended = chunk.is_empty();
+        self.half(side).pending.extend(chunk);
+        if self.half(side).frame.is_none() {
+            self.take_frame(side);
+        }
+        while self.state.is_open() && self.end.is_none() {
+            let half = self.half(side);
+            let Some(fpdu) = half.decoder.deframe(&half.pending) else {
+                break;
+            };
+            half.pending.drain(..fpdu.wire.len());
+            self.take_fpdu(side, &fpdu);
+        }
+    }
+
+    fn take_frame(&mut self, side: Side) {
+        let kind = match (side == Side::Stack) == (self.role == Role::Initiator) {
+            true => FrameKind::Request,
+            false => FrameKind::Reply,
+        };
+        let hooks = self.hooks.clone();
+        if let (Side::Suite, [Hook::Mends(mend)]) = (side, &*hooks) {
+            mend(&mut self.state.suite.pending, kind.key());
+        }
+        let half = self.half(side);
+        let Some((mut frame, len)) = Frame::parse(kind, &half.pending).unwrap() else {
+            return;
+        };
+        half.pending.drain(..len);
+        half.frame = Some(frame.clone());
+        for hook in &*hooks {
+            match (side, hook) {
+                (Side::Stack, Hook::Says(change)) | (Side::Suite, Hook::Hears(change)) => {
+                    change(&mut frame)
+                }
+                (Side::Suite, Hook::Rejects(test)) if test(&frame) => {
+                    self.end = Some(End::Fin);
+                    return;
+                }
+                _ => {}
+            }
+        }
+        frame.emit(&mut self.half(side).out);
+        self.half(side).passed = Some(frame);
+        self.state.settle();
+    }
+
+    fn take_fpdu(&mut self, side: Side, fpdu: &Fpdu) {
+        let checked = self.half(side).decoder.framing().crc;
+        let flaws = Flaws {
+            pad: fpdu.pad.first().copied().unwrap_or(0),
+            marker: fpdu.markers.first().map_or(0, |it| it.value ^ it.due),
+            crc: (checked && !fpdu.crc_matches).into(),
+        };
+        let Some(original) = Segment::parse(&fpdu.ulpdu) else {
+            return self.half(side).pass(&fpdu.ulpdu, flaws);
+        };
+        let mut unit = Unit {
+            segment: original.clone(),
+            flaws,
+            fate: Fate::Pass,
+            fpdu,
+            state: &self.state,
+        };
+        for hook in &*self.hooks {
+            if let (Side::Stack, Hook::Sends(act)) | (Side::Suite, Hook::Gets(act)) = (side, hook) {
+                act(&mut unit);
+            }
+        }
+        let Unit {
+            segment,
+            flaws,
+            fate,
+            ..
+        } = unit;
+        self.half(side).segments.push(original);
+        let mut segments: Vec<_> = self.half(side).delayed.take().into_iter().collect();
+        match fate {
+            Fate::Pass => segments.insert(0, segment),
+            Fate::Drop => {}
+            Fate::Delay => self.half(side).delayed = Some(segment),
+            Fate::Twice => segments = vec![segment; 2],
+            Fate::Split(len) => segments = segment.split(len),
+            Fate::Refuse => {
+                let refusal = Segment::terminate(Terminate::new(REFUSAL));
+                self.state.stack.pass(&refusal.emit(), Flaws::default());
+                self.end = Some(End::Fin);
+            }
+            Fate::Close => self.end = Some(End::Fin),
+            Fate::PassAndReset => {
+                segments.push(segment);
+                self.end = Some(End::Reset);
+            }
+        }
+        for segment in segments {
+            self.half(side).pass(&segment.emit(), flaws);
+        }
+    }
+
+    /// Acts on an impulse that is due, and passes on bytes and FINs.
+    fn flush(&mut self) {
+        let awake = self.role == Role::Responder || self.state.stack.frame.is_some();
+        if let [Hook::When(due, impulse)] = &*self.hooks
+            && awake
+            && !self.acted
+            && due(&self.state)
+        {
+            self.acted = true;
+            let State { suite, stack, .. } = &mut self.state;
+            match impulse {
+                Impulse::Blurt => stack.pass(&Segment::send(b"early").emit(), Flaws::default()),
+                Impulse::Release => {
+                    suite.pass(&Segment::new(Opcode::Write, []).emit(), Flaws::default())
+                }
+                Impulse::Close => self.end = Some(End::Fin),
+            }
+        }
+        let ([to_suite, to_stack], State { suite, stack, .. }) = (&self.sockets, &mut self.state);
+        _ = (&**to_stack).write_all(&std::mem::take(&mut suite.out));
+        _ = (&**to_suite).write_all(&std::mem::take(&mut stack.out));
+        // A FIN right behind a mended frame could end the connection before the stack acts on it.
+        let (mends, lingers) = (
+            matches!(*self.hooks, [Hook::Mends(_)]),
+            matches!(*self.hooks, [Hook::Lingers]),
+        );
+        if self.end.is_some() || suite.ended && !mends {
+            _ = to_stack.shutdown(Shutdown::Write);
+        }
+        match self.end {
+            Some(End::Reset) => {
+                let socket = socket2::SockRef::from(&**to_suite);
+                socket.set_linger(Some(Duration::ZERO)).unwrap();
+                // Wakes the reader, so that the socket is dropped.
+                _ = to_suite.shutdown(Shutdown::Read);
+            }
+            None if !stack.ended || lingers => {}
+            _ => _ = to_suite.shutdown(Shutdown::Write),
+        }
+        // Nothing more can come, but the suite must not see the socket close.
+        if lingers && suite.ended && stack.ended {
+            std::mem::forget(to_suite.clone());
+        }
+    }
+}
+
+impl State {
+    /// Whether both startup frames have passed.
+    pub(crate) fn is_open(&self) -> bool {
+        self.suite.passed.is_some() && self.stack.passed.is_some()
+    }
+
+    /// Each side frames as the two frames that it has seen say.
+    fn settle(&mut self) {
+        let Self { suite, stack, .. } = self;
+        let (Some(sent), Some(heard), Some(said), Some(shown)) =
+            (&suite.frame, &suite.passed, &stack.frame, &stack.passed)
+        else {
+            return;
+        };
+        let codec = |to: &Frame, from: &Frame| {
+            Codec::new(Framing {
+                markers: to.markers,
+                crc: to.crc || from.crc,
+            })
+        };
+        (suite.decoder, suite.encoder) = (codec(shown, sent), codec(said, heard));
+        (stack.decoder, stack.encoder) = (codec(heard, said), codec(heard, said));
+    }
+}
+
+impl Half {
+    fn pass(&mut self, ulpdu: &[u8], flaws: Flaws) {
+        self.out.extend(self.encoder.frame(ulpdu, flaws));
+    }
+}

@@ -1,0 +1,85 @@
+//! The suite against Linux siw under stock rping, in both roles.
+
+use std::{net::TcpListener, time::Duration};
+
+use iwarp_conformance::{
+    lab::{GUEST, HOST, Lab},
+    suite::{self, Case, ExpectedFailures, Options, Outcome, Target, Verdict},
+};
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn siw_as_responder_fails_only_what_is_expected() {
+    let lab = Lab::enter();
+    let port = lab.port();
+    let mut server = lab.guest(format!("rping -s -P -a {GUEST} -p {port}"));
+    server.await_port(port);
+    let departures = [
+        ("markers/generated", "one that rejects"),
+        ("terminate/layout", "21020300: mirrored"),
+        ("startup/reserved-bits-zero", "got: 0x7"),
+        ("enhanced/no-negotiation", "0x80, 0x80"),
+        ("fpdu/pad-zero", "0xff"),
+    ];
+    check(&Target::responder([(GUEST, port).into()]), &departures, 100);
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn siw_as_initiator_fails_only_what_is_expected() {
+    let lab = Lab::enter();
+    let port = lab.port();
+    // First, since an `rping -c` that is refused never exits.
+    let listener = TcpListener::bind((HOST, port)).unwrap();
+    // Under emulation, most of an rping's life would go on loading other vendors' providers.
+    let _clients = lab.guest(format!(
+        "d=$(mktemp -d); cp /etc/libibverbs.d/siw.driver $d; unshare --mount bash -c '
+           mount --bind $0 /etc/libibverbs.d
+           for loop in 1 2 3 4; do while :; do rping -c -a {HOST} -p {port}; done & done; wait' $d"
+    ));
+    let departures = [
+        ("markers/generated", "got: a TCP"),
+        ("terminate/layout", "21020300: mirrored"),
+        ("enhanced/no-negotiation-accepted", "2/0/06"),
+        ("fpdu/pad-zero", "0xff"),
+        ("early/fpdu-with-reply-accepted", "got: a TCP"),
+    ];
+    check(&Target::initiator(listener), &departures, 85);
+}
+
+/// Runs every case that is not disruptive. Each of `departures` must be found, in these words.
+fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
+    let expected: ExpectedFailures = include_str!("../siw.expected-failures").parse().unwrap();
+    let options = Options {
+        timeout: Duration::from_secs(15),
+        ..Options::default()
+    };
+    let report = suite::run(target, &Vec::from_iter(Case::all()), &options, |_| ());
+    assert_eq!(report.lost, None);
+
+    let is_surprise = |it: &&Outcome| match it.verdict {
+        Verdict::Fail => !expected.contains(it.case),
+        verdict => verdict == Verdict::Inconclusive,
+    };
+    // siw just closes if a fault finds it still inside its last send. That can strike any case that
+    // looks for a Terminate, so it has no name to be listed under.
+    let (cut, surprises): (Vec<_>, Vec<_>) = (report.outcomes.iter().filter(is_surprise))
+        .map(|it| format!("{:?}: {}", it.case, it.detail))
+        .partition(|it| it.ends_with("and no Terminate"));
+    assert_eq!(surprises, [""; 0]);
+    assert!(cut.len() <= 3, "{cut:#?}");
+
+    for &(topic, evidence) in departures {
+        let outcome = report.outcomes.iter().find(|it| it.case.topic() == topic);
+        let Outcome {
+            verdict, detail, ..
+        } = outcome.unwrap();
+        assert!(
+            *verdict == Verdict::Fail && detail.contains(evidence),
+            "{topic}: {verdict}: {detail}"
+        );
+    }
+    let counts = [Verdict::Pass, Verdict::Fail, Verdict::Skip].map(|it| report.count(it));
+    println!("{target:?}: {counts:?} pass, fail and skip; bare closes: {cut:#?}");
+    assert!(counts[0] >= least_passed, "{counts:?}");
+}
