@@ -69,9 +69,12 @@ pub enum Cause {
     /// The peer closed the connection, but not the channel.
     #[error("the peer hung up without closing the channel")]
     HungUp,
-    /// A close took longer than the close timeout.
+    /// A close took longer than [`Config::close_timeout`](crate::Config::close_timeout).
     #[error("the peer did not finish closing in time")]
     CloseTimedOut,
+    /// The peer of an [`Endpoint`](crate::datagram::Endpoint) closed it with datagrams in doubt.
+    #[error("the peer closed it")]
+    Closed,
     /// This end gave the channel up.
     #[error("it was aborted locally")]
     Aborted,
@@ -183,10 +186,25 @@ impl From<iwarp::Error> for Error {
 
 impl Error {
     #[inline]
+    pub(crate) fn check_stream(stream: u16, streams: u32) -> Result<()> {
+        match u32::from(stream) < streams {
+            true => Ok(()),
+            false => Err(Self::NoSuchStream { stream, streams }),
+        }
+    }
+
+    #[inline]
     pub(crate) fn check_len(len: usize, limit: usize) -> Result<()> {
         match (len as u64, limit as u64) {
             (len, limit) if len > limit => Err(Self::TooLong { len, limit }),
             _ => Ok(()),
         }
     }
+}
+
+pub(crate) fn io_error(action: &str, cause: std::io::Error) -> Error {
+    Error::Setup(iwarp::Error::Io {
+        action: action.into(),
+        cause: cause.into(),
+    })
 }

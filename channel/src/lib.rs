@@ -1,7 +1,20 @@
-//! Flow-controlled streams, datagrams and large calls over iWARP.
+#![doc = include_str!("../README.md")]
 
+mod call;
+mod channel;
+mod config;
+mod connect;
+pub mod datagram;
+mod driver;
 mod error;
+mod listener;
 pub mod machine;
 pub mod wire;
 
+pub use bytes::Bytes;
+pub use call::{Call, Request};
+pub use channel::Channel;
+pub use config::Config;
 pub use error::{Cause, Entry, Error, HelloError, Ledger, Result, Violation};
+pub use listener::Listener;
+pub use machine::Ticket;

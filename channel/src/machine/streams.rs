@@ -53,11 +53,12 @@ struct Count {
 }
 
 impl<E> Machine<E> {
-    /// The longest message that can be sent.
+    /// The longest message that can be sent. It is the same at both ends.
     #[inline]
     pub fn max_message(&self) -> usize {
         // The peer reports when half the window is taken, so a blocked sender will hear.
-        self.link.size().min(self.peer.stream_window as usize / 2) - Frame::HEADER
+        let window = self.local.stream_window.min(self.peer.stream_window);
+        self.link.size().min(window as usize / 2) - Frame::HEADER
     }
 
     /// Sends `message`, if its stream and the connection both have credit.
@@ -231,11 +232,7 @@ impl<E> Machine<E> {
 
     #[inline]
     fn check_stream(&self, stream: u16) -> Result<(), Error> {
-        let streams = self.local.streams.min(self.peer.streams);
-        match u32::from(stream) < streams {
-            true => Ok(()),
-            false => Err(Error::NoSuchStream { stream, streams }),
-        }
+        Error::check_stream(stream, self.local.streams.min(self.peer.streams))
     }
 
     #[inline]

@@ -16,7 +16,7 @@ pub struct Hello<'a> {
     pub first_call: Option<(u32, &'a [u8])>,
 }
 
-/// What one end can take.
+/// What one end can take. [`Config`](crate::Config) describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// It wants credits used.

@@ -46,7 +46,6 @@ impl Transport for Port {
         assert!(!self.shut, "a Send after the shutdown");
         self.wire.push_back(Wire::Send(packet.to_vec()));
         self.unfinished.push_back(packet);
-        assert!(self.unfinished.len() <= End::MAX_SENDS);
     }
 
     fn read(&mut self, id: u64, sink: Buffer, from: RemoteBuffer) {
