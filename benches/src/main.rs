@@ -1,6 +1,7 @@
 //! Runs the benchmarks beside their baselines, and writes the tables of docs/performance.md.
 
 mod bare;
+mod channel;
 mod ends;
 mod groups;
 mod measure;
@@ -53,6 +54,7 @@ const GROUPS: &[Group] = &[
     ("links", groups::links),
     ("scale", scale::run),
     ("startup", startup::run),
+    ("channel", channel::run),
 ];
 
 fn main() -> Result<()> {
