@@ -11,8 +11,8 @@ use super::{Crc, Gap, Kind, Violation};
 
 pub(super) struct Scanner {
     framing: Framing,
-    /// The framing was inferred from FPDUs that were too short to show markers.
-    markers_unknown: bool,
+    /// The framing was inferred, perhaps from FPDUs that did not show where markers lie.
+    inferred: bool,
     /// The offset of `pending` from the first marker position.
     offset: u64,
     pending: Vec<u8>,
@@ -65,7 +65,7 @@ impl Scanner {
     pub(super) fn new(framing: Framing) -> Self {
         Self {
             framing,
-            markers_unknown: false,
+            inferred: false,
             offset: 0,
             pending: Vec::new(),
             sync: Sync::Sure,
@@ -79,15 +79,21 @@ impl Scanner {
         if !has_version(2) && !has_version(2 + WORD) {
             return None;
         }
-        let scanner = |markers: bool, crc, offset| Self {
+        let scanner = |markers, crc, offset| Self {
             offset,
-            markers_unknown: !markers,
+            inferred: true,
             ..Self::new(Framing { markers, crc })
         };
         let phases = (0..MARKER_INTERVAL as u64).step_by(WORD);
         let marked = phases.map(|phase| scanner(true, true, phase));
         let mut with_crc = [scanner(false, true, 0)].into_iter().chain(marked);
-        let is_whole = |it: &Self| it.opens_well(0, input) == Some(true) && it.verifies(input);
+        let is_whole = |it: &Self| {
+            // A receiver ignores the reserved half of a marker, but here it tells one from data.
+            let mut markers = it.markers(0, it.wire_len(input).min(input.len()));
+            it.opens_well(0, input) == Some(true)
+                && markers.all(|at| input[at..].starts_with(&[0, 0]))
+                && it.verifies(input)
+        };
         with_crc.find(is_whole).or_else(|| {
             // Without a CRC the only proof is a zero CRC field that ends the TCP segment.
             let bare = scanner(false, false, 0);
@@ -222,10 +228,10 @@ impl Scanner {
             }
             Err(error) => error,
         };
-        if self.markers_unknown
-            && let Some(marked) = Self::infer(input).filter(|it| it.framing.markers)
+        if self.inferred
+            && let Some(better) = Self::infer(input).filter(|it| it.framing.crc)
         {
-            *self = marked;
+            *self = better;
             return Some(0);
         }
         let len = self.wire_len(input);
