@@ -1,4 +1,4 @@
-//! Tools that examine iWARP implementations on the wire.
+#![doc = include_str!("../README.md")]
 
 pub mod decode;
 pub mod lab;

@@ -3,7 +3,7 @@
 use std::{net::TcpListener, time::Duration};
 
 use iwarp_conformance::{
-    lab::{GUEST, HOST, Lab},
+    lab::{GUEST, HOST, Lab, Process},
     suite::{self, Case, ExpectedFailures, Options, Outcome, Target, Verdict},
 };
 
@@ -28,15 +28,7 @@ fn siw_as_responder_fails_only_what_is_expected() {
 #[ignore = "needs the siw lab"]
 fn siw_as_initiator_fails_only_what_is_expected() {
     let lab = Lab::enter();
-    let port = lab.port();
-    // First, since an `rping -c` that is refused never exits.
-    let listener = TcpListener::bind((HOST, port)).unwrap();
-    // Under emulation, most of an rping's life would go on loading other vendors' providers.
-    let _clients = lab.guest(format!(
-        "d=$(mktemp -d); cp /etc/libibverbs.d/siw.driver $d; unshare --mount bash -c '
-           mount --bind $0 /etc/libibverbs.d
-           for loop in 1 2 3 4; do while :; do rping -c -a {HOST} -p {port}; done & done; wait' $d"
-    ));
+    let (target, _clients) = initiator(&lab, 4);
     let departures = [
         ("markers/generated", "got: a TCP"),
         ("terminate/layout", "21020300: mirrored"),
@@ -44,17 +36,50 @@ fn siw_as_initiator_fails_only_what_is_expected() {
         ("fpdu/pad-zero", "0xff"),
         ("early/fpdu-with-reply-accepted", "got: a TCP"),
     ];
-    check(&Target::initiator(listener), &departures, 85);
+    check(&target, &departures, 85);
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn siw_as_initiator_in_the_peer_to_peer_model_sends_its_rtr() {
+    let lab = Lab::enter();
+    lab.set_siw("peer_to_peer=1");
+    let (target, _clients) = initiator(&lab, 1);
+    let cases = Vec::from_iter(Case::all().filter(|case| case.matches("rtr/")));
+    let report = suite::run(&target, &cases, &options(), |_| ());
+    let counts = [Verdict::Pass, Verdict::Skip].map(|it| report.count(it));
+    assert_eq!(
+        (counts, report.outcomes.len()),
+        ([5, 3], 8),
+        "{:#}",
+        report.to_json()
+    );
+}
+
+fn initiator(lab: &Lab, loops: usize) -> (Target, Process) {
+    let port = lab.port();
+    // First, since an `rping -c` that is refused never exits.
+    let listener = TcpListener::bind((HOST, port)).unwrap();
+    // Under emulation, most of an rping's life would go on loading other vendors' providers.
+    let clients = lab.guest(format!(
+        "d=$(mktemp -d); cp /etc/libibverbs.d/siw.driver $d; unshare --mount bash -c '
+           mount --bind $0 /etc/libibverbs.d
+           for loop in $(seq {loops}); do while :; do rping -c -a {HOST} -p {port}; done & done; wait' $d"
+    ));
+    (Target::initiator(listener), clients)
+}
+
+fn options() -> Options {
+    Options {
+        timeout: Duration::from_secs(15),
+        ..Options::default()
+    }
 }
 
 /// Runs every case that is not disruptive. Each of `departures` must be found, in these words.
 fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
     let expected: ExpectedFailures = include_str!("../siw.expected-failures").parse().unwrap();
-    let options = Options {
-        timeout: Duration::from_secs(15),
-        ..Options::default()
-    };
-    let report = suite::run(target, &Vec::from_iter(Case::all()), &options, |_| ());
+    let report = suite::run(target, &Vec::from_iter(Case::all()), &options(), |_| ());
     assert_eq!(report.lost, None);
 
     let is_surprise = |it: &&Outcome| match it.verdict {

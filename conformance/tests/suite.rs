@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     net::{SocketAddr, TcpListener},
+    sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Duration,
 };
@@ -96,6 +97,35 @@ fn a_foreign_responder_of_either_revision_fails_nothing() {
             revision == Revision::Two
         );
     }
+}
+
+/// Ours comes back in revision 1 when a case leaves its Request unanswered, as cards do.
+#[test]
+fn a_foreign_initiator_that_falls_back_fails_nothing() {
+    let listener = TcpListener::bind("127.50.44.2:0").unwrap();
+    let (address, done) = (listener.local_addr().unwrap(), AtomicBool::new(false));
+    let config = Config::default().startup_timeout(Duration::from_secs(600));
+    let mut cases = select("initiator/");
+    cases.retain(|case| !case.matches("timed-out"));
+    let report = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Ordering::SeqCst) {
+                if let Ok(client) = rping::Client::connect(address, &config, 64) {
+                    while client.round(&rping::text(0, 64)).is_ok() {}
+                }
+            }
+        });
+        let target = Target::initiator(listener);
+        let report = suite::run(&target, &cases, &patient(), |_| ());
+        done.store(true, Ordering::SeqCst);
+        report
+    });
+    assert_eq!(unless(&report, &[Verdict::Pass, Verdict::Skip]), [""; 0]);
+    let rtr = report
+        .outcomes
+        .iter()
+        .find(|it| it.case.matches("rtr/no-match"));
+    assert_eq!(rtr.unwrap().verdict, Verdict::Pass);
 }
 
 #[test]

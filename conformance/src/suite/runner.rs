@@ -93,7 +93,7 @@ pub(super) struct Run<'a> {
     pub(super) open: AtomicUsize,
     /// Whether the target has ever been reached.
     pub(super) met: AtomicBool,
-    /// How a foreign responder likes to be addressed.
+    /// How connections with a foreign target open.
     pub(super) opening: OnceLock<Opening>,
     lost: OnceLock<String>,
     outcomes: HashMap<String, OnceLock<Outcome>>,
@@ -178,7 +178,7 @@ impl Run<'_> {
     }
 
     /// Checks that a foreign target still takes part in startup. The first time, it also finds the
-    /// first of the openings that a responder accepts.
+    /// first of the openings that suits the target.
     fn probe(&self, role: Role) {
         if self.target.is_own() {
             return;
@@ -195,7 +195,7 @@ impl Run<'_> {
                 Ok(()) if s.is_rejected() => false,
                 Ok(()) => {
                     let _ = s.begin();
-                    true
+                    opening.fits(&s)
                 }
                 Err(error @ Error::TimedOut(_)) => {
                     self.lose("hangs", &format!("a lawful Request drew {error}"));

@@ -40,6 +40,11 @@ pub(super) enum Opening {
 
 impl Opening {
     pub(super) const ALL: [Self; 3] = [Self::ClientServer, Self::PeerToPeer, Self::Revision1];
+
+    /// Whether `s` opens this way. An initiator's own Request decides that.
+    pub(super) fn fits(self, s: &Session<'_>) -> bool {
+        matches!(self, Self::Revision1) || s.ours.enhanced.is_some()
+    }
 }
 
 impl<'a> Trial<'a> {
@@ -71,7 +76,15 @@ impl<'a> Trial<'a> {
 
     /// A connection on which the suite has sent nothing. An initiator's Request is in.
     pub(super) fn dial(&mut self) -> Check<Session<'a>> {
-        self.dial_as(*self.run.opening.get().unwrap_or(&Opening::PeerToPeer))
+        let opening = *self.run.opening.get().unwrap_or(&Opening::PeerToPeer);
+        // An initiator whose Request another case left unanswered may come back in revision 1.
+        for _ in 0..self.run.options.jobs {
+            let s = self.dial_as(opening)?;
+            if opening.fits(&s) {
+                return Ok(s);
+            }
+        }
+        self.dial_as(opening)
     }
 
     pub(super) fn dial_as(&mut self, opening: Opening) -> Check<Session<'a>> {
