@@ -275,6 +275,7 @@ impl Oracle {
     /// Lets `time` pass.
     pub(crate) fn wait(&mut self, time: Duration) {
         self.poll();
+        self.end.conn.trim();
         self.end.set_time(self.end.now + time);
         self.follow_input();
         if let (Some(&Error::TimedOut(wait)), None) = (self.end.conn.error(), self.failure) {

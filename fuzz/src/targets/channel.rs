@@ -169,7 +169,10 @@ impl End {
             None => {}
         }
         let mut rest = &packet[..];
-        while let Ok((frame, _)) = Frame::parse(&mut rest) {
+        while let Ok((frame, credits)) = Frame::parse(&mut rest) {
+            let mut again = Vec::new();
+            frame.emit(credits, &mut again);
+            assert_eq!(Frame::parse(&mut &again[..]), Ok((frame, credits)));
             if let Frame::Message(stream, message) = frame {
                 self.unread
                     .entry(stream)
