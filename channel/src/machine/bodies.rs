@@ -13,6 +13,14 @@ pub(super) struct Bodies {
     spares: Arc<Mutex<Spares>>,
 }
 
+/// The Reads under way for one kind of body. A few fill the connection, and more would only spread
+/// the data over more memory than the cache holds.
+#[derive(Default)]
+pub(super) struct ReadAhead {
+    count: usize,
+    bytes: u64,
+}
+
 struct Spares {
     /// Oldest first.
     buffers: Vec<Buffer>,
@@ -25,6 +33,7 @@ struct Lent {
 }
 
 const MAX_SPARES: usize = 64;
+const READ_AHEAD: u64 = 4 << 20;
 
 impl Bodies {
     pub(super) fn new(max_bytes: usize) -> Self {
@@ -57,6 +66,27 @@ impl Bodies {
             buffer: Some(sink),
             home: Arc::downgrade(&self.spares),
         })
+    }
+}
+
+impl ReadAhead {
+    /// Gives whether a Read of `len` bytes may start, and counts it if so.
+    pub(super) fn start(&mut self, len: u64) -> bool {
+        let allowed = self.count < 2 || self.bytes + len <= READ_AHEAD;
+        if allowed {
+            self.count += 1;
+            self.bytes += len;
+        }
+        allowed
+    }
+
+    pub(super) fn finish(&mut self, body: &[u8]) {
+        self.count -= 1;
+        self.bytes -= body.len() as u64;
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.count == 0
     }
 }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use iwarp::RemoteBuffer;
 use slab::Slab;
 
-use super::{Machine, Stop, Topic, Transport};
+use super::{Machine, Stop, Topic, Transport, bodies::ReadAhead, remove};
 use crate::{
     Error, Violation,
     wire::{Body, Failure, Frame},
@@ -21,9 +21,13 @@ pub struct CallId(pub(super) u32);
 
 pub(super) struct Client<E> {
     calls: Slab<Call<E>>,
-    queued: VecDeque<CallId>,
-    /// Calls that may need a Read or a Forget. Their stage tells.
-    due: VecDeque<CallId>,
+    /// Requests that wait their turn.
+    queued: VecDeque<(CallId, Bytes)>,
+    /// Large responses that wait to be read.
+    offered: VecDeque<(CallId, RemoteBuffer)>,
+    /// Calls that may need a Forget. Their stage tells.
+    forgets: VecDeque<CallId>,
+    reads: ReadAhead,
     /// The calls that count against the server's limit.
     active: u16,
 }
@@ -36,16 +40,15 @@ struct Call<E> {
 }
 
 enum Stage<E> {
-    Queued(Bytes),
+    Queued,
     Sent {
         _request: Option<E>,
         forgotten: bool,
     },
-    /// The response is exposed.
-    Offered(RemoteBuffer),
-    Reading,
-    /// The response has been read, and the server must be told.
-    Read,
+    /// The response is exposed: it waits to be read, or is being read.
+    Offered,
+    /// The server must be told that it can revoke the response.
+    Released,
     Over,
 }
 
@@ -66,8 +69,8 @@ impl<E> Machine<E> {
     ) -> Result<CallId, Error> {
         self.check_open()?;
         Error::check_len(request.len(), self.peer.max_body as usize)?;
-        let id = self.insert_call(window, deadline, Stage::Queued(request));
-        self.client.queued.push_back(id);
+        let id = self.insert_call(window, deadline, Stage::Queued);
+        self.client.queued.push_back((id, request));
         Ok(id)
     }
 
@@ -114,7 +117,12 @@ impl<E> Machine<E> {
             Ok(body) if body.size() > limit => return Err(Violation::Body(body.size())),
             Ok(Body::Remote(_)) if forgotten => {}
             Ok(Body::Remote(remote)) => {
-                self.client.advance(id, Stage::Offered(remote));
+                let call = self.client.call(id);
+                call.stage = Stage::Offered;
+                match call.caller {
+                    Caller::Waiting => self.client.offered.push_back((id, remote)),
+                    _ => self.client.release(id),
+                }
                 return Ok(());
             }
             Ok(Body::Inline(body)) => {
@@ -129,25 +137,29 @@ impl<E> Machine<E> {
     }
 
     pub(super) fn handle_response_read(&mut self, id: CallId, body: Bytes) {
+        self.client.reads.finish(&body);
         self.answer(id, Ok(body));
-        self.client.advance(id, Stage::Read);
+        self.client.release(id);
     }
 
     #[inline]
     pub(super) fn write_calls(&mut self, transport: &mut impl Transport<Exposure = E>) {
-        while let Some(&id) = self.client.due.front() {
-            if !self.attend(id, transport) {
+        while let Some(&(id, from)) = self.client.offered.front()
+            && self.client.reads.start(from.len)
+        {
+            self.client.offered.pop_front();
+            transport.read(id.0.into(), self.bodies.sink(from.len as usize), from);
+        }
+        while let Some(&id) = self.client.forgets.front() {
+            if !self.write_forget(id) {
                 return;
             }
-            self.client.due.pop_front();
+            self.client.forgets.pop_front();
         }
-        while let Some(&id) = self.client.queued.front()
+        while let Some(&(id, ref request)) = self.client.queued.front()
             && self.client.active < self.local.calls.min(self.peer.calls)
         {
-            let Call { window, stage, .. } = self.client.call(id);
-            let Stage::Queued(request) = stage else {
-                unreachable!("a call leaves the queue as it leaves that stage");
-            };
+            let Call { window, stage, .. } = &mut self.client.calls[id.0 as usize];
             let Some(exposure) = self
                 .link
                 .write_body(request, transport, |body| Frame::Call(id.0, *window, body))
@@ -176,18 +188,14 @@ impl<E> Machine<E> {
         }
     }
 
-    /// Does what a call needs. Gives false if there is no room for it.
-    fn attend(&mut self, id: CallId, transport: &mut impl Transport) -> bool {
+    /// Gives false if a Forget is still needed, and there is no room for it.
+    fn write_forget(&mut self, id: CallId) -> bool {
         let Some(call) = self.client.calls.get_mut(id.0 as usize) else {
             return true;
         };
         let wanted = matches!(call.caller, Caller::Waiting);
         match &mut call.stage {
-            Stage::Offered(from) if wanted => {
-                transport.read(id.0.into(), self.bodies.sink(from.len as usize), *from);
-                call.stage = Stage::Reading;
-            }
-            Stage::Offered(_) | Stage::Read => match self.link.write(Frame::Forget(id.0)) {
+            Stage::Released => match self.link.write(Frame::Forget(id.0)) {
                 true => self.client.finish(id),
                 false => return false,
             },
@@ -221,15 +229,19 @@ impl<E> Machine<E> {
 
     fn give_up(&mut self, id: CallId, error: Error) {
         self.answer(id, Err(error));
-        match &mut self.client.call(id).stage {
-            stage @ Stage::Queued(_) => {
-                *stage = Stage::Over;
-                let queued = &mut self.client.queued;
-                let index = queued.iter().position(|&queued| queued == id);
-                index.map(|index| queued.remove(index));
+        let client = &mut self.client;
+        match client.call(id).stage {
+            Stage::Queued => {
+                client.call(id).stage = Stage::Over;
+                remove(&mut client.queued, id);
             }
-            Stage::Sent { .. } => self.client.due.push_back(id),
-            _ => {}
+            Stage::Sent { .. } => client.forgets.push_back(id),
+            Stage::Offered => {
+                if remove(&mut client.offered, id) {
+                    client.release(id);
+                }
+            }
+            Stage::Released | Stage::Over => {}
         }
     }
 }
@@ -239,14 +251,15 @@ impl<E> Client<E> {
         Self {
             calls: Slab::new(),
             queued: VecDeque::new(),
-            due: VecDeque::new(),
+            offered: VecDeque::new(),
+            forgets: VecDeque::new(),
+            reads: ReadAhead::default(),
             active: 0,
         }
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        let reading = |(_, call): (_, &Call<E>)| matches!(call.stage, Stage::Reading);
-        self.due.is_empty() && !self.calls.iter().any(reading)
+        self.forgets.is_empty() && self.reads.is_idle()
     }
 
     /// Lets go of every request, for a connection that has failed.
@@ -268,9 +281,9 @@ impl<E> Client<E> {
             .collect()
     }
 
-    fn advance(&mut self, id: CallId, stage: Stage<E>) {
-        self.call(id).stage = stage;
-        self.due.push_back(id);
+    fn release(&mut self, id: CallId) {
+        self.call(id).stage = Stage::Released;
+        self.forgets.push_back(id);
     }
 
     /// Notes that the server is done with a call, or will be before it sees another.

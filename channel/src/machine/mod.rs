@@ -13,6 +13,7 @@ mod server;
 mod streams;
 
 use std::{
+    collections::VecDeque,
     fmt,
     time::{Duration, Instant},
 };
@@ -399,4 +400,10 @@ impl<E> fmt::Debug for Machine<E> {
             .field("peer", &self.peer)
             .finish_non_exhaustive()
     }
+}
+
+/// Gives whether call `id` was in `queue`.
+fn remove<K: PartialEq, T>(queue: &mut VecDeque<(K, T)>, id: K) -> bool {
+    let index = queue.iter().position(|(queued, _)| *queued == id);
+    index.and_then(|index| queue.remove(index)).is_some()
 }

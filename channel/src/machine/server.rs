@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use bytes::Bytes;
 use iwarp::RemoteBuffer;
 
-use super::{Machine, Phase, REQUEST_READ, Stop, Topic, Transport};
+use super::{Machine, Phase, REQUEST_READ, Stop, Topic, Transport, bodies::ReadAhead, remove};
 use crate::{
     Error, Violation,
     wire::{Body, Failure, Frame},
@@ -30,13 +30,13 @@ pub(super) struct Server<E> {
     answers: VecDeque<(u32, Result<Bytes, Failure>)>,
     /// The bytes of large requests that are being read, or are whole.
     charged: u64,
+    reads: ReadAhead,
 }
 
 struct Served<E> {
     window: u32,
     /// Its share of `charged`.
     charge: u64,
-    reading: bool,
     cancelled: bool,
     response: Option<E>,
 }
@@ -106,7 +106,6 @@ impl<E> Machine<E> {
         let call = Served {
             window,
             charge: 0,
-            reading: false,
             cancelled: false,
             response: None,
         };
@@ -121,9 +120,8 @@ impl<E> Machine<E> {
     }
 
     pub(super) fn handle_request_read(&mut self, id: u32, body: Bytes) {
-        let call = self.server.call(id);
-        call.reading = false;
-        if call.cancelled {
+        self.server.reads.finish(&body);
+        if self.server.call(id).cancelled {
             self.server.dismiss(id);
         } else if matches!(self.phase, Phase::Open) {
             self.server.whole.push_back((id, body));
@@ -151,9 +149,9 @@ impl<E> Machine<E> {
         let server = &mut self.server;
         while let Some(&(id, from)) = server.offered.front()
             && server.charged + from.len <= self.local.max_body.into()
+            && server.reads.start(from.len)
         {
-            let call = server.call(id);
-            (call.charge, call.reading) = (from.len, true);
+            server.call(id).charge = from.len;
             server.charged += from.len;
             server.offered.pop_front();
             let sink = self.bodies.sink(from.len as usize);
@@ -192,12 +190,13 @@ impl<E> Server<E> {
             whole: VecDeque::new(),
             answers: VecDeque::new(),
             charged: 0,
+            reads: ReadAhead::default(),
         }
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        let busy = |call: &Served<E>| call.reading || call.response.is_some();
-        self.answers.is_empty() && !self.calls.values().any(busy)
+        let exposed = |call: &Served<E>| call.response.is_some();
+        self.answers.is_empty() && self.reads.is_idle() && !self.calls.values().any(exposed)
     }
 
     fn call(&mut self, id: u32) -> &mut Served<E> {
@@ -215,10 +214,4 @@ impl<E> Server<E> {
         self.discharge(id);
         self.answers.push_back((id, Err(Failure::Unanswered)));
     }
-}
-
-/// Gives whether call `id` was in `queue`.
-fn remove<T>(queue: &mut VecDeque<(u32, T)>, id: u32) -> bool {
-    let index = queue.iter().position(|&(queued, _)| queued == id);
-    index.and_then(|index| queue.remove(index)).is_some()
 }

@@ -109,6 +109,35 @@ fn large_requests_are_read_only_as_the_application_takes_them() {
 }
 
 #[test]
+fn few_responses_are_read_at_once_and_a_cancelled_one_never() {
+    let mut victim = Victim::new(Limits {
+        calls: 4,
+        max_body: 3 << 20,
+        ..LIMITS
+    });
+    let calls = [(); 4].map(|()| victim.end.call(Bytes::new(), !0, None).unwrap());
+    victim.transmit();
+    victim.feed(
+        &[0, 1, 2, 3].map(|id| Frame::Response(id, large(3 << 20))),
+        0,
+    );
+    assert_eq!(victim.reads(), 2);
+    victim.end.cancel(calls[2]);
+    victim.transmit();
+    assert_eq!(
+        Frame::parse(&mut &victim.last_send()[..]).unwrap().0,
+        Frame::Forget(2)
+    );
+    let Some(Wire::Read(id, sink, _)) = victim.port.wire.pop_back() else {
+        panic!("no Read");
+    };
+    victim.end.handle_read(id, sink);
+    victim.transmit();
+    victim.last_send();
+    assert!(matches!(victim.port.wire.back(), Some(Wire::Read(3, ..))));
+}
+
+#[test]
 fn a_cancelled_call_counts_until_the_application_lets_go() {
     let mut victim = Victim::new(LIMITS);
     victim.feed(&[1, 2].map(|id| Frame::Call(id, 9, SMALL)), 0);
@@ -118,9 +147,7 @@ fn a_cancelled_call_counts_until_the_application_lets_go() {
     assert!(victim.end.is_cancelled(first));
     victim.end.respond(first, Some("late".into())).unwrap();
     victim.transmit();
-    let Some(Wire::Send(answer)) = victim.port.wire.pop_back() else {
-        panic!("no answer");
-    };
+    let answer = victim.last_send();
     let (answer, _) = Frame::parse(&mut &answer[..]).unwrap();
     assert_eq!(answer, Frame::Failure(1, Failure::Unanswered));
     victim.feed(&[Frame::Call(3, 0, SMALL)], 0);
@@ -168,6 +195,13 @@ impl Victim {
         self.end.transmit(&mut self.port);
         for packet in self.port.unfinished.drain(..) {
             self.end.handle_sent(packet);
+        }
+    }
+
+    fn last_send(&mut self) -> Vec<u8> {
+        match self.port.wire.pop_back() {
+            Some(Wire::Send(packet)) => packet,
+            other => panic!("{other:?} is no Send"),
         }
     }
 
