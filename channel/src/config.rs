@@ -19,8 +19,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The settings of the connection. The channel chooses the queue depths and, for a first
-    /// call, the startup policy. It cannot use a shared receive queue.
+    /// The settings of the connection. The channel chooses the queue depths, and the startup
+    /// policy of a responder or of a first call. It cannot use a shared receive queue.
     pub fn transport(mut self, transport: iwarp::Config) -> Self {
         self.transport = transport;
         self

@@ -3,7 +3,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use iwarp::{Blame, CompletionQueue, Incoming, policy::Early};
+use iwarp::{
+    Blame, CompletionQueue, Incoming,
+    policy::{Early, Tolerant},
+};
 
 use crate::{
     Channel, Config, Result,
@@ -84,10 +87,12 @@ impl Listener {
         Ok(None)
     }
 
-    fn admit(&self, mut incoming: Incoming, request: &Hello<'_>) -> iwarp::Result<Channel> {
-        if request.early && self.config.early && incoming.capabilities().early_fpdus {
-            incoming = incoming.policy(Early);
-        }
+    fn admit(&self, incoming: Incoming, request: &Hello<'_>) -> iwarp::Result<Channel> {
+        let early = request.early && self.config.early && incoming.capabilities().early_fpdus;
+        let incoming = match early {
+            true => incoming.policy(Early),
+            false => incoming.policy(Tolerant),
+        };
         let limits = self.config.limits();
         let queue = CompletionQueue::without_helper()?;
         let accepting = incoming.prepare(&queue)?;

@@ -32,7 +32,8 @@ fn the_responder_goes_early_only_if_both_ends_allow_it() {
             first_call: Some((9, b"question")),
             ..HELLO
         };
-        let (listener, hello) = (listen(&usual().early(allowed)), hello.emit());
+        let eager = usual().transport(iwarp::Config::default().policy(iwarp::policy::Early));
+        let (listener, hello) = (listen(&eager.early(allowed)), hello.emit());
         // An initiator that never sends an FPDU.
         let mut stream = TcpStream::connect(listener.local_addr()).unwrap();
         let head = [0x40, 1, 0, hello.len() as u8];
