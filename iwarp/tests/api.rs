@@ -22,7 +22,9 @@ macro_rules! tests {
 each_case!(tests);
 
 fn run(case: fn(&Setup) -> Verdict) {
-    if let Err(Lacks(capability)) = case(&Setup::new(Backend::Tcp, Backend::Tcp, Ipv4Addr::LOCALHOST)) {
+    if let Err(Lacks(capability)) =
+        case(&Setup::new(Backend::Tcp, Backend::Tcp, Ipv4Addr::LOCALHOST))
+    {
         panic!("TCP lacks {capability}");
     }
 }

@@ -133,8 +133,8 @@ pub(crate) fn unsignalled_work_completes_in_silence(setup: &Setup) -> Verdict {
         a.post_all(list).unwrap();
         a.post(Work::read(100, Buffer::zeroed(8), region.remote()).unsignalled())
             .unwrap();
-a.read(101, Buffer::zeroed(8), region.remote()).unwrap();
-a.done(101);
+        a.read(101, Buffer::zeroed(8), region.remote()).unwrap();
+        a.done(101);
         assert_eq!(pool.available(), 100);
         assert_eq!(contents(&region), pattern(2000, round));
     }

@@ -102,8 +102,11 @@ pub(crate) fn a_sleeping_application_is_served(setup: &Setup) -> Verdict {
 
     // Nor does the initiator's, whose Send waits behind a fence.
     b.receive(3, Buffer::zeroed(8)).unwrap();
-    a.post_all([Work::read(3, vec![0], region.remote()), Work::send(4, b"after").fence()])
-        .unwrap();
+    a.post_all([
+        Work::read(3, vec![0], region.remote()),
+        Work::send(4, b"after").fence(),
+    ])
+    .unwrap();
     assert_eq!(b.bytes(3), b"after");
     Ok(())
 }
