@@ -97,7 +97,7 @@ fn errors_say_what_to_do() {
             exit.output
         );
     };
-    let perf = format!("{IWARP} perf -a {GUEST} --size 1M --seconds 0.05");
+    let perf = format!("{IWARP} perf -a {GUEST} --op read --size 1M --seconds 0.05");
     fails(
         format!("ulimit -l 64; setpriv --bounding-set -ipc_lock {perf} --backend rnic"),
         "limit of 64 KiB (raise it with `ulimit -l`",

@@ -216,11 +216,16 @@ impl Pieces {
         pieces
     }
 
-    /// The list as a work request has it. cxgb4 reads the first piece of any that is not null.
+    /// The list as a work request has it. cxgb4 reads the first piece even of an empty one.
     #[inline]
     pub(super) fn as_raw(&self) -> (*const ibv_sge, i32) {
+        static NONE: ibv_sge = ibv_sge {
+            addr: 0,
+            length: 0,
+            lkey: 0,
+        };
         match self.list.len() {
-            0 => (std::ptr::null(), 0),
+            0 => (&raw const NONE, 0),
             len => (self.list.as_ptr(), len as i32),
         }
     }

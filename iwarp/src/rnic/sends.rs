@@ -135,9 +135,13 @@ impl Sends {
             // The last always reports, so that no memory waits for a post that never comes.
             let Some(last) = batch.last_mut() else { break };
             last.send_flags |= IBV_SEND_SIGNALED;
-            calls += 1;
-            // SAFETY: an entry leaves only by `complete`, or once the queue pair has gone.
-            unsafe { qp.post_sends(&mut batch) }?;
+            // cxgb4 may merge a list of two into one request, and then ignores that a Write is inline.
+            let apart = device.driver == Driver::Cxgb4 && batch.len() == 2;
+            for list in batch.chunks_mut(if apart { 1 } else { BATCH }) {
+                calls += 1;
+                // SAFETY: an entry leaves only by `complete`, or once the queue pair has gone.
+                unsafe { qp.post_sends(list) }?;
+            }
         }
         Ok(calls)
     }
