@@ -28,9 +28,9 @@ fi
 # Runs a server on one processor and its client on the other, and prints what the client does.
 both_ends() {
   local server=$1 client=$2
-  taskset -c 0 $server -p "$port" >/dev/null &
+  timeout $((RUN + 30)) taskset -c 0 $server -p "$port" >/dev/null &
   await-port "$port"
-  taskset -c 1 $client -p "$port"
+  timeout $((RUN + 30)) taskset -c 1 $client -p "$port" || kill $!
   wait $!
 }
 
@@ -48,7 +48,7 @@ ours() {
     awk -v depth="$depth" '{ print depth == "latency" ? $1 / 1000 : $1 }'
 }
 
-theirs() {
+perftest() {
   local size=$1 depth=$2 test
   if [[ $depth == latency ]]; then
     # Only a counted run reports a median.
@@ -59,6 +59,16 @@ theirs() {
     test="ib_write_bw -R -F -d siw0 -s $size -t $depth -D $((RUN + 2)) -f 1"
     both_ends "$test" "$test $address" | awk -v size="$size" -v run="$RUN" '$1 == size { print $2 / run }'
   fi
+}
+
+# perftest connects twice, and its client can be there before its server listens again.
+theirs() {
+  local attempt
+  for attempt in 1 2 3 4 5; do
+    perftest "$@" 2>"$TMPDIR/perftest.log" | grep . && return
+    echo "siw.sh: perftest did not start (attempt $attempt): $(head -n 1 "$TMPDIR/perftest.log")" >&2
+    port=$((port + 1000))
+  done
 }
 
 # Prints the median, least and greatest of the numbers on standard input.

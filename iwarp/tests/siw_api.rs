@@ -59,7 +59,7 @@ fn run(a: Backend, b: Backend, lacking: &[&[&str]]) {
         let output = Lab::enter().twin("").succeed();
         // Past the test harness, which shows nothing of a test that passes.
         for line in output.lines().filter(|line| line.contains("skipped")) {
-            writeln!(std::io::stderr(), "{line}").unwrap();
+            _ = writeln!(std::io::stderr(), "{line}");
         }
         return;
     }

@@ -33,7 +33,7 @@ macro_rules! functions {
             fn open() -> Result<Self, libloading::Error> {
                 $(
                     // SAFETY: rdma-core's initialisers are harmless. The library is never unloaded.
-                    let file = Box::leak(Box::new(unsafe { libloading::Library::new($file) }?));
+                    let file = std::mem::ManuallyDrop::new(unsafe { libloading::Library::new($file) }?);
                     // SAFETY: the signature is the header's, which is that of the default version.
                     $(let $name = *unsafe { file.get(stringify!($name)) }?;)*
                 )*
