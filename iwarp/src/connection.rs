@@ -171,10 +171,11 @@ impl Connection {
     }
 
     /// [Shuts down](Self::shutdown), and waits for the peer to close too. Success means that the
-    /// peer sent no Terminate before it did.
+    /// peer sent no Terminate before it did, where the back end
+    /// [reports that](Capabilities::reports_terminate).
     pub fn close(&self) -> Result<()> {
         self.shutdown();
-        self.wait_for(Milestone::Finished, None)
+        self.wait_for(self.end(), None)
     }
 
     /// Fails the connection at once: posted work is flushed, and the peer gets a Terminate.
@@ -297,6 +298,15 @@ impl Connection {
         })
     }
 
+    /// What a close waits for. A device that failed in startup may stay for as long as the peer likes,
+    /// and otherwise is done as soon as it is closed.
+    fn end(&self) -> Milestone {
+        match self.backend() {
+            Backend::Rnic => Milestone::Event(Event::Closed),
+            _ => Milestone::Finished,
+        }
+    }
+
     pub(crate) fn start(&self, step: Step<'_>) -> Result<()> {
         self.handle.change(|link, cx| link.start(step, cx))
     }
@@ -330,7 +340,7 @@ impl Connection {
     /// [`close`](Self::close) on tokio. If the future is dropped, the close goes on.
     pub async fn close_async(&self) -> Result<()> {
         self.shutdown();
-        self.wait_for_async(Milestone::Finished).await
+        self.wait_for_async(self.end()).await
     }
 
     pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {

@@ -1,6 +1,8 @@
 //! What only the offload back end does, on siw: the choice, the device's resources and its end.
 
 use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
     fs,
     net::Ipv4Addr,
     process::Command,
@@ -208,6 +210,43 @@ fn a_thousand_connections_leave_nothing_behind() {
     });
 }
 
+#[test]
+#[ignore = "needs the siw lab"]
+fn posting_and_polling_allocate_and_register_nothing() {
+    in_guest(|| {
+        let (queue, pool) = (CompletionQueue::new().unwrap(), Pool::new(8, 1000));
+        let (a, b) = connect(
+            &Listener::bind((GUEST, 0), &rnic()).unwrap(),
+            &queue,
+            &rnic(),
+        );
+        let exposed = |end: &Connection| {
+            end.expose(Buffer::zeroed(1000), Access::READ | Access::WRITE)
+                .unwrap()
+        };
+        let (sink, region, take) = (exposed(&a), exposed(&b), || pool.take_dirty().unwrap());
+        let round = |_| {
+            (0..3).for_each(|id| b.receive(id, take()).unwrap());
+            let list = [
+                Work::send(0, take()),
+                Work::send(1, b"inline"),
+                Work::send(2, &[0; 500]),
+                Work::write(3, take(), region.remote()),
+                Work::read_into(4, &sink, 0, region.remote()),
+            ];
+            a.post_all(list).unwrap();
+            (0..8).for_each(|_| _ = queue.wait(DEADLINE).unwrap().result.unwrap());
+        };
+        (0..10).for_each(round);
+        // Each registration has a number of its own.
+        let (registered, allocations) = (shell("rdma resource show mr"), ALLOCATIONS.get());
+        (0..100).for_each(round);
+        // The queue of completions may yet have to grow to hold all eight.
+        assert!(ALLOCATIONS.get() - allocations <= 1);
+        assert_eq!(shell("rdma resource show mr"), registered);
+    });
+}
+
 /// Connects, moves data every way, and ends in one of four ways: three of them in mid-transfer.
 fn cycle(index: usize, listener: &Listener, queue: &CompletionQueue, config: &Config, pool: &Pool) {
     let a = Outgoing::new(listener.local_addr(), queue, config)
@@ -385,4 +424,26 @@ fn heap() -> usize {
     // SAFETY: it takes no arguments.
     let info = unsafe { nix::libc::mallinfo2() };
     info.uordblks + info.hblkhd
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+#[global_allocator]
+static COUNTING: Counting = Counting;
+
+struct Counting;
+
+#[allow(unsafe_code)]
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
 }
