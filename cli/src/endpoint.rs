@@ -78,6 +78,7 @@ enum Policy {
 #[derive(Clone, Copy, ValueEnum)]
 enum Rtr {
     None,
+    /// Never to siw, which lacks it: the failure crashes Linux 6.12
     Send,
     Write,
     Read,

@@ -109,7 +109,8 @@ fn client(
     client.connection().close().context("closing")?;
     Ok(writeln!(
         io::stdout(),
-        "{rounds} rounds of {each:.1?}: {bytes} bytes read and {bytes} written back{checked}"
+        "{} of {each:.1?}: {bytes} bytes read and {bytes} written back{checked}",
+        counted(rounds, "round")
     )?)
 }
 
@@ -139,11 +140,11 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
             .transpose()?;
         break;
     }
-    let plural = if clients == 1 { "" } else { "s" };
+    let rounds = counted(rounds.load(Ordering::Relaxed), "round");
     Ok(writeln!(
         io::stdout(),
-        "served {} rounds to {clients} client{plural}",
-        rounds.load(Ordering::Relaxed)
+        "served {rounds} to {}",
+        counted(clients, "client")
     )?)
 }
 
@@ -177,6 +178,10 @@ fn announce(what: &str, connection: &Connection) -> io::Result<()> {
 fn show(label: &str, text: &[u8]) -> io::Result<()> {
     let text = text.strip_suffix(&[0]).unwrap_or(text);
     writeln!(io::stdout(), "{label}: {}", text.escape_ascii())
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn text_size(text: &str) -> Result<usize, String> {

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use crate::{
     Completion, CompletionQueue, ConnectionId, Error, Event, Kind, Memory, Outcome, PostError,
-    Result, State, Work,
+    Result, State, Wait, Work,
     link::{Completions, Context, DEVICE_KEY, KEY_BITS, Link, Status, Ticks},
     reactor::{Driven, Io, Reactor},
     tcp,
@@ -59,6 +59,8 @@ struct Slot {
     gathering: bool,
     released: bool,
     grown: bool,
+    /// The peer closed without ever releasing this responder.
+    unreleased: bool,
     /// The turn in which `burst` was counted.
     turn: u64,
     /// Posts and completions since that turn began.
@@ -282,6 +284,7 @@ impl Engine {
             gathering: false,
             released: false,
             grown: false,
+            unreleased: false,
             turn: 0,
             burst: 0,
             watches: Vec::new(),
@@ -321,6 +324,12 @@ impl Engine {
         let value = f(&mut slot.link, cx);
         let status = slot.link.settle(cx);
         let old = std::mem::replace(&mut slot.status, status);
+        if old.state == State::AwaitingFirstFpdu
+            && matches!(status.state, State::PeerClosed | State::Closed)
+        {
+            slot.unreleased =
+                !slot.link.is_offloaded() && slot.link.details().counters.fpdus_received == 0;
+        }
         if !slot.watches.is_empty() {
             slot.complete_watches(&mut self.completions);
         }
@@ -535,6 +544,9 @@ impl Slot {
         let reached = match (milestone, self.status.state) {
             // The Terminate gets its chance to leave before a close returns.
             (Milestone::Finished, _) => self.status.finished,
+            (Milestone::Event(Event::Established), _) if self.unreleased => {
+                return Some(Err(Error::Cut(Wait::FirstFpdu)));
+            }
             (_, Failed | Closed | PeerClosed) => true,
             (_, Idle | AwaitingReply) => false,
             (Milestone::Replied, _) => true,

@@ -11,7 +11,7 @@ use iwarp::{
     Outcome, Outgoing, RemoteBuffer, SharedBuffer, Work,
 };
 
-use super::{CREDIT, GOOD, Op, Party, Plan, Rally, contents, pattern};
+use super::{CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern};
 
 /// The end that posts the operations and times them.
 pub struct Client {
@@ -36,7 +36,7 @@ pub struct Client {
     /// When the operation being timed began.
     lap: Instant,
     laps: Histogram<u64>,
-    idles: u32,
+    watchdog: Watchdog,
 }
 
 /// What a run measured.
@@ -75,9 +75,6 @@ const DATA: u64 = 0;
 const CONFIRM: u64 = 1;
 const CONTROL: u64 = 2;
 
-/// How long after its time a run may go on. Large operations on slow links need a while.
-const GRACE: Duration = Duration::from_secs(120);
-
 impl Client {
     /// Connects and posts the first operations. The run lasts `duration`.
     pub fn connect(
@@ -103,7 +100,7 @@ impl Client {
         for _ in 0..receives {
             outgoing.receive(CONTROL, Buffer::zeroed(len.max(2)))?;
         }
-        let connection = outgoing.connect(&plan.encode(region.remote()))?;
+        let connection = outgoing.connect(&plan.encode(region.remote(), duration))?;
         let remote = RemoteBuffer::from_bytes(&connection.peer_private_data());
         let (data, start) = (SharedBuffer::from(pattern(plan.size)), Instant::now());
         let mut client = Self {
@@ -129,7 +126,7 @@ impl Client {
             end: start + duration,
             lap: start,
             laps: Histogram::new(3)?,
-            idles: 0,
+            watchdog: Watchdog::new(duration),
         };
         if plan.latency {
             client.serve()?
@@ -302,13 +299,7 @@ impl Party for Client {
     }
 
     fn idle(&mut self) -> Result<()> {
-        self.idles = self.idles.wrapping_add(1);
-        if self.idles.is_multiple_of(1 << 12) {
-            ensure!(
-                Instant::now() < self.end + GRACE,
-                "timed out: the server has stopped answering"
-            );
-        }
+        self.watchdog.idle()?;
         match &mut self.rally {
             Some(rally) if self.stage == Stage::Running && rally.has_landed(&self.region)? => {
                 rally.played += 1;

@@ -8,9 +8,12 @@ mod client;
 mod plan;
 mod server;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use client::{Client, Figures};
 use core_affinity::CoreId;
 use iwarp::{Completion, CompletionQueue, Exposed};
@@ -79,6 +82,29 @@ fn contents(region: &Exposed) -> Result<Vec<u8>> {
     let mut bytes = vec![0; region.remote().len as usize];
     region.read_at(0, &mut bytes)?;
     Ok(bytes)
+}
+
+/// The time by which a run must be over, however the other end behaves.
+struct Watchdog {
+    deadline: Instant,
+    idles: u32,
+}
+
+impl Watchdog {
+    fn new(duration: Duration) -> Self {
+        // Large operations on slow links need a while to drain.
+        Self {
+            deadline: Instant::now() + duration + Duration::from_secs(120),
+            idles: 0,
+        }
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        self.idles = self.idles.wrapping_add(1);
+        let late = self.idles.is_multiple_of(1 << 12) && Instant::now() > self.deadline;
+        ensure!(!late, "timed out: the other end has stopped answering");
+        Ok(())
+    }
 }
 
 /// Write ping-pong as perftest plays it: each side watches the last byte of its region.

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, BufMut};
 use iwarp::{Config, RemoteBuffer};
@@ -77,17 +79,18 @@ impl Plan {
             .queue_depths(self.depth + 16, self.receives() + 16)
     }
 
-    /// The client's private data, with its own `region`.
-    pub(super) fn encode(self, region: RemoteBuffer) -> Vec<u8> {
+    /// The client's private data, with its own `region` and the length of the run.
+    pub(super) fn encode(self, region: RemoteBuffer, duration: Duration) -> Vec<u8> {
         let mut out = MAGIC.to_vec();
         out.put_slice(&[self.op as u8, self.latency.into(), self.more.into()]);
         out.put_u32(self.size as u32);
         out.put_u32(self.depth as u32);
+        out.put_u32(duration.as_secs() as u32);
         out.put_slice(&region.to_bytes());
         out
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Result<(Self, RemoteBuffer)> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<(Self, Duration, RemoteBuffer)> {
         let mut bytes = bytes
             .strip_prefix(MAGIC)
             .context("the client is not `iwarp perf`")?;
@@ -101,6 +104,7 @@ impl Plan {
             size: bytes.try_get_u32()? as usize,
             depth: bytes.try_get_u32()? as usize,
         };
-        Ok((plan.check()?, RemoteBuffer::from_bytes(bytes)?))
+        let duration = Duration::from_secs(bytes.try_get_u32()?.into());
+        Ok((plan.check()?, duration, RemoteBuffer::from_bytes(bytes)?))
     }
 }

@@ -6,7 +6,7 @@ use iwarp::{
     RemoteBuffer, Work,
 };
 
-use super::{BAD, CREDIT, GOOD, Op, Party, Plan, Rally, contents, pattern};
+use super::{BAD, CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern};
 
 /// The end that is written to, read from or sent to.
 pub struct Server {
@@ -23,12 +23,13 @@ pub struct Server {
     verdict: Option<bool>,
     closed: bool,
     stopped: bool,
+    watchdog: Watchdog,
 }
 
 impl Server {
     /// Accepts a client, or rejects it with the reason.
     pub fn accept(incoming: Incoming, queue: &CompletionQueue) -> Result<Self> {
-        let (plan, remote) = match Plan::decode(incoming.private_data()) {
+        let (plan, duration, remote) = match Plan::decode(incoming.private_data()) {
             Ok(decoded) => decoded,
             Err(error) => {
                 incoming.reject(error.to_string().as_bytes())?;
@@ -61,6 +62,7 @@ impl Server {
             verdict: None,
             closed: false,
             stopped: false,
+            watchdog: Watchdog::new(duration),
         })
     }
 
@@ -129,6 +131,7 @@ impl Party for Server {
     }
 
     fn idle(&mut self) -> Result<()> {
+        self.watchdog.idle()?;
         if let Some(rally) = &mut self.rally
             && rally.has_landed(&self.region)?
         {

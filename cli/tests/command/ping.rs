@@ -124,16 +124,8 @@ fn ctrl_c_ends_a_client_with_its_summary() {
     client.await_line("ping data");
     client.signal(Signal::SIGINT);
     let (client, server) = (client.succeed(), server.succeed());
-    let (rounds, _) = client
-        .lines()
-        .last()
-        .unwrap()
-        .split_once(" rounds of ")
-        .unwrap();
-    assert!(
-        server.contains(&format!("served {rounds} rounds")),
-        "{server}"
-    );
+    let (rounds, _) = client.lines().last().unwrap().split_once(" of ").unwrap();
+    assert!(server.contains(&format!("served {rounds} to")), "{server}");
 }
 
 #[test]

@@ -232,7 +232,7 @@ fn a_request_holds_what_follows_the_reply_until_it_is_confirmed() {
             assert_converses(&replied.confirm().unwrap(), &queue, &mut peer);
         } else {
             drop(replied);
-            assert_eq!(terminate_code(&mut peer), (2, 0, 5));
+            assert_dropped(&mut peer);
         }
     }
 }
@@ -280,6 +280,15 @@ fn a_held_responder_says_what_it_waits_for() {
 
     let _silent = hold(patient().startup_timeout(BRIEF));
     names_it(next(&queue).result.unwrap_err());
+
+    // With no work held the close is clean, but the connection never was established.
+    let mut peer = Peer::connect(listener.local_addr()).unwrap();
+    peer.send_frame(&peer::request()).unwrap();
+    let incoming = listener.accept_timeout(PATIENCE).unwrap();
+    let connection = incoming.accept(&queue, &[]).unwrap();
+    peer.shutdown().unwrap();
+    connection.closed(PATIENCE).unwrap();
+    names_it(connection.established(PATIENCE).unwrap_err());
 }
 
 /// Connects a listener and an initiator that are both given `host`, and gives the address used.

@@ -370,6 +370,13 @@ impl Oracle {
         self.fail(Failure::Fault(code), Some(terminate));
     }
 
+    fn walk_away(&mut self) {
+        match self.initiator && self.fpdus_out == 0 {
+            true => self.fail(Failure::Local, None),
+            false => self.give_up(),
+        }
+    }
+
     fn give_up(&mut self) {
         let code = if self.fpdus_out + self.fpdus_in == 0 {
             [0x20, 5, 0, 0]

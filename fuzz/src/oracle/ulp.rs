@@ -194,14 +194,14 @@ impl Oracle {
         self.end.conn.close();
         match self.stage {
             Stage::Open | Stage::AwaitingReply { pause: false } => self.closing = true,
-            _ => self.give_up(),
+            _ => self.walk_away(),
         }
         self.read();
     }
 
     fn abort(&mut self) {
         if !self.end.conn.is_finished() {
-            self.give_up();
+            self.walk_away();
         }
         self.end.conn.abort();
     }

@@ -3,7 +3,7 @@
 use iwarp_ddp::{Region, Sink, Source};
 use iwarp_mpa::Rtr;
 
-use super::{Connection, Phase, Responder};
+use super::{Connection, Phase, Responder, Role};
 use crate::{
     Error, Wait,
     scratch::Spool,
@@ -79,6 +79,8 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         let in_startup = self.counters.fpdus_sent == 0 && self.counters.fpdus_received == 0;
         let terminate = match error {
             Error::Fault(fault) => Some(fault.code()),
+            // Walking away is no error to report, and Linux 6.12 crashes on a Terminate here.
+            Error::Aborted if self.role == Role::Initiator && self.counters.fpdus_sent == 0 => None,
             Error::Aborted | Error::Refused(_) if in_startup => Some(IN_STARTUP),
             Error::Aborted | Error::Refused(_) => Some(CATASTROPHIC),
             _ => None,
@@ -107,6 +109,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         if !self.outbound.held && !self.outbound.shut {
             self.outbound.terminate = terminate.map(Box::new);
         }
+        self.conclude_input();
     }
 
     pub(super) fn finish(&mut self) {

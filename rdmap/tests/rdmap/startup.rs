@@ -333,7 +333,6 @@ fn a_paused_initiator_holds_early_fpdus_within_a_bound_and_loses_none() {
     assert!(end.conn.counters().early_fpdu && end.conn.counters().receiver_not_ready == 0);
 }
 
-/// RFC 6581 section 9.3.
 #[test]
 fn a_paused_initiator_can_walk_away() {
     let mut end = Script::connecting(Config::default(), true);
@@ -342,7 +341,7 @@ fn a_paused_initiator_can_walk_away() {
     end.send([&send(1, b"early")]);
     end.conn.close();
     end.drive();
-    assert_eq!((end.sent.len(), terminate(&end)), (1, &[0x20, 5, 0, 0][..]));
+    assert!(end.sent.is_empty() && end.conn.is_finished());
     assert_eq!(end.outcomes(), [(1, Outcome::Flushed)]);
 }
 
