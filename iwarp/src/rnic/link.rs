@@ -21,11 +21,12 @@ use super::{
     regions::Regions,
     sends::Sends,
     startup::{Phase, Startup},
+    tag::Tag,
     verbs::Qp,
 };
 use crate::{
-    Access, Capabilities, CompletionQueue, Config, Connection, Counters, Error, Frame, Kind,
-    Memory, Outcome, PostError, Refusal, RemoteBuffer, Result, Stag, State, Wait,
+    Access, Capabilities, CompletionQueue, Config, Connection, Counters, Error, Frame, Memory,
+    PostError, Refusal, RemoteBuffer, Result, Stag, State,
     link::{Belongings, Context, DEVICE_KEY, Details, KEY_BITS, Link, Status, Step},
     memory::Region,
 };
@@ -39,25 +40,25 @@ pub(super) struct RnicLink {
     /// Absent once the connection is over. It comes first, so that it goes before all posted memory.
     pub(super) wire: Option<Wire>,
     pub(super) sends: Sends,
-    receives: Receives,
-    shared: Option<SharedReceives>,
+    pub(super) receives: Receives,
+    pub(super) shared: Option<SharedReceives>,
     /// The shared receives that failed on this connection.
-    spoilt: Vec<usize>,
-    regions: Regions,
+    pub(super) spoilt: Vec<usize>,
+    pub(super) regions: Regions,
 
     pub(super) phase: Phase,
     pub(super) startup: Startup,
     pub(super) error: Option<Error>,
     pub(super) deadline: Option<Instant>,
     /// The application wants the connection closed once its work is done.
-    closing: bool,
+    pub(super) closing: bool,
     /// The device has stopped taking work, and an event will tell why.
     pub(super) stopped: bool,
     attention: Attention,
 
     capabilities: Capabilities,
     counters: Counters,
-    close_timeout: Duration,
+    pub(super) close_timeout: Duration,
     send_depth: usize,
     /// Zero with a shared receive queue.
     receive_depth: usize,
@@ -67,18 +68,6 @@ pub(super) struct RnicLink {
 pub(super) struct Wire {
     pub(super) qp: Qp,
     pub(super) domain: Domain,
-}
-
-/// What a work request's identifier stands for.
-#[derive(Clone, Copy)]
-pub(super) enum Tag {
-    /// By sequence number.
-    Send(u64),
-    Receive,
-    /// By key.
-    Shared(usize),
-    Opener,
-    Nudge,
 }
 
 #[derive(Default)]
@@ -185,7 +174,7 @@ impl RnicLink {
 
     /// Takes a bounded number of completions. Gives how many.
     #[inline]
-    fn poll(&mut self, cx: &mut Context<'_>) -> usize {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> usize {
         let mut room = [ibv_wc::default(); POLL_BATCH];
         let mut taken = 0;
         for _ in 0..POLL_ROUNDS {
@@ -248,89 +237,6 @@ impl RnicLink {
             device.and_then(|it| failure::of_completion(done, room, it, self.startup.peer))
         {
             self.fail(error);
-        }
-    }
-
-    /// Ends the connection, with `cause` if the device knows of no better.
-    #[cold]
-    pub(super) fn conclude(&mut self, cause: Option<Error>, cx: &mut Context<'_>) {
-        let Some(Wire { qp, domain }) = &self.wire else {
-            return;
-        };
-        let (device, number) = (domain.pd.device.clone(), qp.number());
-        if self.error.is_some() && !self.stopped && self.phase.is_connected() {
-            qp.terminate();
-        }
-        qp.stop();
-        while self.poll(cx) > 0 {}
-        let unfinished = (self.sends.len() > 0).then(|| match self.sends.has_requests() {
-            true => Error::Cut(Wait::Response),
-            false => failure::lost(self.startup.peer, std::io::ErrorKind::BrokenPipe.into()),
-        });
-        let reported = device
-            .error_event(number)
-            .map(|event| failure::of_event(event, &device));
-        self.error = self
-            .error
-            .take()
-            .or(device.failure())
-            .or(reported)
-            .or(cause)
-            .or(unfinished);
-        (self.phase, self.deadline) = (Phase::Over, None);
-        if let Some(wire) = self.wire.take() {
-            // Closing alone would leave them registered if a forked child still shared them.
-            cx.io.deregister(&wire.qp.cq);
-            cx.io.deregister(&wire.qp.id);
-        }
-        self.regions.deregister();
-    }
-
-    /// Hands back all that was posted to a connection that is over.
-    #[cold]
-    fn give_back(&mut self, cx: &mut Context<'_>) {
-        let result = || self.error.clone().map_or(Ok(Outcome::Closed), Err);
-        // SAFETY: the queue pair went with the wire.
-        let (sends, receives) = unsafe { (self.sends.drain(), self.receives.drain()) };
-        for work in sends {
-            cx.complete(work.id, work.operation.kind(), result(), work.buffer, true);
-        }
-        let shared = self.shared.take();
-        let spoilt = self
-            .spoilt
-            .drain(..)
-            .filter_map(|key| shared.as_ref()?.take(key));
-        for (id, mut memory) in receives.chain(spoilt) {
-            memory.set_len(0);
-            cx.complete(id, Kind::Receive, result(), memory, true);
-        }
-        for (id, memory) in shared.map(SharedReceives::release).unwrap_or_default() {
-            cx.completions.push_unused(id, memory);
-        }
-    }
-
-    /// Moves a failure or a close along.
-    #[cold]
-    fn wind_down(&mut self, cx: &mut Context<'_>) {
-        if self.error.is_some() && !self.must_linger() {
-            self.conclude(None, cx);
-        }
-        let Some(wire) = &mut self.wire else {
-            return self.give_back(cx);
-        };
-        if self.error.is_some() {
-            self.deadline = None;
-            return;
-        }
-        if self.closing && self.sends.len() == 0 && matches!(self.phase, Phase::Open | Phase::Held)
-        {
-            // It fails only if the connection has ended, and then the event is on its way.
-            _ = wire.qp.id.disconnect();
-            (self.phase, self.deadline) = (Phase::Disconnecting, None);
-        }
-        if self.phase.is_connected() {
-            self.deadline
-                .get_or_insert_with(|| cx.io.now() + self.close_timeout);
         }
     }
 
@@ -569,32 +475,6 @@ impl Link for RnicLink {
             work,
             receives,
             regions: self.regions.drain(),
-        }
-    }
-}
-
-impl From<Tag> for u64 {
-    #[inline]
-    fn from(tag: Tag) -> Self {
-        match tag {
-            Tag::Send(sequence) => sequence << 3,
-            Tag::Receive => 1,
-            Tag::Shared(key) => (key as u64) << 3 | 2,
-            Tag::Opener => 3,
-            Tag::Nudge => 4,
-        }
-    }
-}
-
-impl From<u64> for Tag {
-    #[inline]
-    fn from(id: u64) -> Self {
-        match id & 7 {
-            0 => Self::Send(id >> 3),
-            1 => Self::Receive,
-            2 => Self::Shared((id >> 3) as usize),
-            3 => Self::Opener,
-            _ => Self::Nudge,
         }
     }
 }

@@ -7,6 +7,7 @@ mod choice;
 mod cm;
 mod device;
 mod domain;
+mod ending;
 mod failure;
 mod ffi;
 mod inventory;
@@ -15,6 +16,7 @@ mod receives;
 mod regions;
 mod sends;
 mod startup;
+mod tag;
 mod verbs;
 
 pub(crate) use acceptor::{Acceptor, Request};

@@ -10,7 +10,8 @@ use super::{
     device::Rnic,
     domain::{Domain, Pieces, starved},
     ffi::*,
-    link::{Tag, Wire},
+    link::Wire,
+    tag::Tag,
     verbs::Srq,
 };
 use crate::{Error, Kind, Memory, Outcome, PostError, Received, Result, Stag, link::Context};

@@ -13,8 +13,9 @@ use super::{
     device::{Driver, Rnic},
     domain::{Domain, Pieces, piece},
     ffi::*,
-    link::{Tag, Wire},
+    link::Wire,
     regions::Regions,
+    tag::Tag,
     verbs::Qp,
 };
 use crate::{
