@@ -64,7 +64,8 @@ fn a_port_that_is_not_read_holds_up_no_other() {
 
 #[test]
 fn a_loss_is_told_once_and_nothing_is_sent_again() {
-    let (near, far) = (bind("127.0.0.1:0"), bind("127.0.0.1:0"));
+    // On an address of its own, so that no other test takes the port while it is free.
+    let (near, far) = (bind("127.0.0.1:0"), bind("127.0.9.1:0"));
     let host = far.local_addr();
     let send = |datagram: &[u8]| near.send(0, Address { host, port: 1 }, datagram, PATIENCE);
     let unread = send(b"unread").unwrap();

@@ -1,7 +1,7 @@
 //! Two machines, with applications that retry an operation only when its topic is announced.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -98,6 +98,8 @@ proptest! {
 enum Step {
     /// A message that is this many 255ths of the longest.
     Send(u16, u8),
+    /// Both ends send on every stream, and nothing is delivered meanwhile.
+    Storm,
     Take(u16),
     TakeAny,
     Confirm(u16),
@@ -145,6 +147,7 @@ fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
     let step = prop_oneof![
         6 => (0..STREAMS, any::<u8>()).prop_map(|(stream, len)| Step::Send(stream, len)),
         3 => (1..STREAMS).prop_map(Step::Take),
+        1 => Just(Step::Storm),
         1 => Just(Step::TakeAny),
         1 => (0..STREAMS).prop_map(Step::Confirm),
         3 => plan.prop_map(|(request, response, window, hurried)| {
@@ -159,7 +162,7 @@ fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
         8 => Just(Step::Complete),
         1 => Just(Step::Tick),
     ];
-    prop::collection::vec((0..2usize, step), 0..400)
+    prop::collection::vec((0..2usize, step), 0..250)
 }
 
 struct World {
@@ -167,8 +170,10 @@ struct World {
     now: Instant,
     /// Every call made, by the number that its request starts with.
     plans: Vec<Plan>,
-    /// How often each was handed to a server.
-    served: BTreeMap<usize, u32>,
+    /// Those that were handed to a server.
+    served: BTreeSet<usize>,
+    /// The calls whose response was accepted for sending.
+    answered: BTreeSet<usize>,
     cut: bool,
 }
 
@@ -185,6 +190,7 @@ struct Host {
     /// What `confirm` has vouched for.
     confirmed: [u64; STREAMS as usize],
     held: Vec<(RequestId, usize)>,
+    closed_first: bool,
 }
 
 #[derive(Debug)]
@@ -217,12 +223,14 @@ impl World {
             taken: Default::default(),
             confirmed: Default::default(),
             held: Vec::new(),
+            closed_first: false,
         });
         let mut world = Self {
             hosts,
             now: Instant::now(),
             plans: Vec::new(),
-            served: BTreeMap::new(),
+            served: BTreeSet::new(),
+            answered: BTreeSet::new(),
             cut: false,
         };
         for (side, step) in steps {
@@ -239,6 +247,19 @@ impl World {
                 unsent.push_back(host.end.max_message() * usize::from(share) / 255);
                 if unsent.len() == 1 {
                     host.spawn(Job::Send(stream));
+                }
+            }
+            Step::Storm => {
+                for (side, stream) in (0..2).flat_map(|side| (0..STREAMS).map(move |it| (side, it)))
+                {
+                    for step in [
+                        Step::Send(stream, 0),
+                        Step::Run,
+                        Step::Flush,
+                        Step::Complete,
+                    ] {
+                        self.step(side, &step);
+                    }
                 }
             }
             Step::Take(stream) => {
@@ -276,7 +297,9 @@ impl World {
                 let (request, number) = host.held.remove(index);
                 let response = self.plans[number].response;
                 let response = response.map(|len| pattern(!number, len));
-                _ = host.end.respond(request, response);
+                if host.end.respond(request, response).is_ok() {
+                    self.answered.insert(number);
+                }
             }
             Step::Respond(_) => {}
             Step::Run => self.run_tasks(side),
@@ -292,6 +315,7 @@ impl World {
                 host.end.handle_timeout(self.now);
             }
             Step::Close => {
+                host.closed_first |= host.end.check_open().is_ok();
                 host.end.close(self.now);
                 host.spawn(Job::Closed);
             }
@@ -396,6 +420,9 @@ impl World {
                     Err(Stop::Failed(Error::TooLong { len, .. })) => {
                         assert_eq!((Some(len as usize), None), (plan.response, fits));
                     }
+                    Err(Stop::Failed(Error::Closed)) => {
+                        assert!(host.closed_first || !self.answered.contains(&number));
+                    }
                     Err(stop) => return Err(stop),
                 }
             }
@@ -413,9 +440,7 @@ impl World {
         let number = u32::from_be_bytes(body[..4].try_into().unwrap()) as usize;
         assert_eq!(body, pattern(number, self.plans[number].request));
         assert_eq!(request.window(), self.plans[number].window as usize);
-        let times = self.served.entry(number).or_default();
-        *times += 1;
-        assert_eq!(*times, 1, "call {number} was repeated");
+        assert!(self.served.insert(number), "call {number} was repeated");
         host.held.push((request, number));
         assert!(host.held.len() <= host.limits.calls.into());
         Ok(true)
