@@ -230,9 +230,7 @@ impl Driver {
     #[inline]
     fn transmit(&self, state: &mut State) -> bool {
         let mut transport = Transport::new(&self.connection, &mut state.refusal);
-        let open = state.machine.transmit(&mut transport);
-        transport.flush();
-        open
+        state.machine.transmit(&mut transport)
     }
 
     fn flush(&self, state: &mut State) {

@@ -1,5 +1,7 @@
 use bytes::Bytes;
-use iwarp::{Access, Buffer, Connection, Error, Exposed, Refusal, RemoteBuffer, SharedBuffer};
+use iwarp::{
+    Access, Buffer, Connection, Error, Exposed, Refusal, RemoteBuffer, SharedBuffer, Work,
+};
 
 use crate::machine;
 
@@ -7,7 +9,6 @@ use crate::machine;
 pub(super) struct Transport<'a> {
     connection: &'a Connection,
     refusal: &'a mut Option<Error>,
-    posted: bool,
 }
 
 impl<'a> Transport<'a> {
@@ -16,7 +17,6 @@ impl<'a> Transport<'a> {
         Self {
             connection,
             refusal,
-            posted: false,
         }
     }
 
@@ -24,12 +24,9 @@ impl<'a> Transport<'a> {
         self.check(self.connection.receive(0, buffer));
     }
 
-    /// The channel does its own gathering, so nothing is left to the connection's.
-    #[inline]
-    pub(super) fn flush(self) {
-        if self.posted {
-            self.connection.flush();
-        }
+    /// The channel does its own gathering, and a list leaves at once.
+    fn post(&mut self, work: Work<'_>) {
+        self.check(self.connection.post_all([work]));
     }
 
     /// Sees to it that the connection ends if it refuses anything.
@@ -51,13 +48,11 @@ impl machine::Transport for Transport<'_> {
     type Exposure = Exposed<SharedBuffer>;
 
     fn send(&mut self, packet: Buffer) {
-        self.posted = true;
-        self.check(self.connection.send(0, packet));
+        self.post(Work::send(0, packet));
     }
 
     fn read(&mut self, id: u64, sink: Buffer, from: RemoteBuffer) {
-        self.posted = true;
-        self.check(self.connection.read(id, sink, from));
+        self.post(Work::read(id, sink, from));
     }
 
     fn expose(&mut self, body: Bytes) -> Option<(Self::Exposure, RemoteBuffer)> {

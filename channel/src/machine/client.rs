@@ -258,6 +258,13 @@ impl<E> Client<E> {
         }
     }
 
+    /// Whether there is nothing to write or read.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.queued.is_empty() && self.offered.is_empty() && self.forgets.is_empty()
+    }
+
+    /// Whether Close may be sent.
     pub(super) fn is_settled(&self) -> bool {
         self.forgets.is_empty() && self.reads.is_idle()
     }

@@ -71,6 +71,12 @@ impl Link {
         self.open.is_some()
     }
 
+    /// Whether there is nothing to post.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.sealed.is_empty() && !self.credits.as_ref().is_some_and(Credits::is_due)
+    }
+
     /// Writes `frame`, if there is room. It must fit in an empty Send.
     #[inline]
     pub(super) fn write(&mut self, frame: Frame<'_>) -> bool {

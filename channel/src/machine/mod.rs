@@ -213,22 +213,10 @@ impl<E> Machine<E> {
     /// left open, in which further frames gather until [`flush`](Self::flush).
     #[inline]
     pub fn transmit(&mut self, transport: &mut impl Transport<Exposure = E>) -> bool {
-        if matches!(self.phase, Phase::Open | Phase::Draining(_)) {
-            self.write_stream_reports();
-            self.write_answers(transport);
-            self.write_calls(transport);
-            self.write_close();
-        }
-        let silent = self.peer_closed && matches!(self.phase, Phase::Closing(_));
-        if !self.is_over() {
-            while let Some(packet) = self.link.poll_packet(!silent) {
-                transport.send(packet);
-            }
-        }
-        match self.hang_up.take() {
-            Some(HangUp::Shutdown) => transport.shutdown(),
-            Some(HangUp::Abort) => transport.abort(),
-            None => {}
+        let idle = self.link.is_idle() && self.streams.is_settled();
+        let idle = idle && self.client.is_idle() && self.server.is_idle();
+        if !idle || !matches!(self.phase, Phase::Open) {
+            self.write_and_post(transport);
         }
         self.link.is_open() && !self.is_over()
     }
@@ -297,6 +285,27 @@ impl<E> Machine<E> {
             close_timeout,
             local,
             peer,
+        }
+    }
+
+    #[inline(never)]
+    fn write_and_post(&mut self, transport: &mut impl Transport<Exposure = E>) {
+        if matches!(self.phase, Phase::Open | Phase::Draining(_)) {
+            self.write_stream_reports();
+            self.write_answers(transport);
+            self.write_calls(transport);
+            self.write_close();
+        }
+        let silent = self.peer_closed && matches!(self.phase, Phase::Closing(_));
+        if !self.is_over() {
+            while let Some(packet) = self.link.poll_packet(!silent) {
+                transport.send(packet);
+            }
+        }
+        match self.hang_up.take() {
+            Some(HangUp::Shutdown) => transport.shutdown(),
+            Some(HangUp::Abort) => transport.abort(),
+            None => {}
         }
     }
 

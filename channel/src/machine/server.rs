@@ -194,6 +194,13 @@ impl<E> Server<E> {
         }
     }
 
+    /// Whether there is nothing to write or read.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.offered.is_empty() && self.answers.is_empty()
+    }
+
+    /// Whether Close may be sent.
     pub(super) fn is_settled(&self) -> bool {
         let exposed = |call: &Served<E>| call.response.is_some();
         self.answers.is_empty() && self.reads.is_idle() && !self.calls.values().any(exposed)

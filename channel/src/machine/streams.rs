@@ -243,6 +243,7 @@ impl<E> Machine<E> {
 }
 
 impl Streams {
+    #[inline]
     pub(super) fn is_settled(&self) -> bool {
         self.reports.is_empty()
     }
