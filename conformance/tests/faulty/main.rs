@@ -88,10 +88,10 @@ fn what_depends_on_a_failed_case_is_skipped() {
 
 fn judge(case: Case) -> Result<(), String> {
     let Fault {
+        hooks,
         reason,
         narrow,
         silent,
-        ..
     } = table::of(case.topic());
     let run = |case, options: &Options, topic| {
         let target = behind(table::of(topic).hooks);
@@ -101,7 +101,9 @@ fn judge(case: Case) -> Result<(), String> {
     };
     // A case that watches for a while sees only what happens in that while, and a loaded machine
     // can hold the relay up for longer. So the watch is lengthened until it is beyond doubt.
-    let mut outcomes = [1, 10, 100].into_iter().map(|scale| {
+    let watches = silent || matches!(hooks[..], [Hook::When(..)]);
+    let scales: &[u32] = if watches { &[1, 10, 100] } else { &[1] };
+    let mut outcomes = scales.iter().map(|&scale| {
         let mut options = options(scale);
         if silent {
             options.timeout = 3 * options.quiet;

@@ -218,6 +218,11 @@ impl Relay {
         let Some(original) = Segment::parse(&fpdu.ulpdu) else {
             return self.half(side).pass(&fpdu.ulpdu, flaws);
         };
+        // Whether the stack nudges is a matter of timing, which no fault should depend on.
+        let is_empty_write = original.is(Opcode::Write) && original.payload.is_empty();
+        if side == Side::Stack && is_empty_write && !self.state.stack.segments.is_empty() {
+            return self.state.stack.pass(&fpdu.ulpdu, flaws);
+        }
         let mut unit = Unit {
             segment: original.clone(),
             flaws,

@@ -138,7 +138,7 @@ fn enhanced() -> Vec<(&'static str, Fault)> { vec![
     ("rtr/read-with-ord-zero", chokes(|u| word(heard(u.state)).ord == 0)),
     ("rtr/types-offered", fault(Says(|f| edit(f).rtr = RtrSet::empty()), "flag B, C or D")),
     ("rtr/send-comes-first", sends(|u| u.sent().is_none(), lose, "the Send RTR")),
-    ("rtr/write-comes-first", sends(|u| u.sent().is_none(), lose, "the Write RTR")),
+    ("rtr/write-comes-first", sends(|u| u.sent().is_none(), |u| u.segment.payload.push(0), "the Write RTR")),
     ("rtr/read-comes-first", sends(|u| u.sent().is_none(), lose, "the Read RTR")),
     ("rtr/several-in-reply", rejects(|f| word(f).rtr.bits().count_ones() > 1)),
     ("rtr/no-match-terminates", miscodes("2/0/07")),
