@@ -86,9 +86,8 @@ struct Attention {
 /// Set in the token of the identifier, and not in that of the completion channel.
 const EVENTS_BIT: usize = KEY_BITS + 1;
 
-/// Completions taken in one call, and such calls in one turn.
-const POLL_BATCH: usize = 16;
-const POLL_ROUNDS: usize = 8;
+/// The most completions in one turn.
+const POLL_LIMIT: usize = 128;
 
 /// A link that a spinning application has found idle this often waits for an event again.
 const PATIENCE: u32 = 1 << 14;
@@ -175,21 +174,21 @@ impl RnicLink {
     /// Takes a bounded number of completions. Gives how many.
     #[inline]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> usize {
-        let mut room = [ibv_wc::default(); POLL_BATCH];
         let mut taken = 0;
-        for _ in 0..POLL_ROUNDS {
-            let Some(wire) = &self.wire else { break };
-            let batch = wire.qp.cq.poll(&mut room).unwrap_or_else(|cause| {
-                self.fail(Error::io("polling the device", cause));
-                &[]
-            });
-            batch.iter().for_each(|done| self.complete(done, cx));
-            taken += batch.len();
-            if batch.len() < POLL_BATCH {
-                break;
+        while taken < POLL_LIMIT
+            && let Some(wire) = &mut self.wire
+        {
+            match wire.qp.cq.next() {
+                Ok(Some(done)) => self.complete(&done, cx),
+                Ok(None) => break,
+                Err(cause) => {
+                    self.fail(Error::io("polling the device", cause));
+                    break;
+                }
             }
+            taken += 1;
         }
-        self.attention.more = taken == POLL_BATCH * POLL_ROUNDS;
+        self.attention.more = taken == POLL_LIMIT;
         taken
     }
 

@@ -4,6 +4,7 @@
 use std::{
     ffi::{c_int, c_uint, c_void},
     io,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     ptr::{self, NonNull},
     sync::Arc,
@@ -32,6 +33,9 @@ pub(super) struct Cq {
     /// Null only while it is being made.
     raw: *mut c_void,
     channel: NonNull<ibv_comp_channel>,
+    /// The last batch. It is kept here so that an empty poll has nothing to initialise.
+    polled: [ibv_wc; POLL_BATCH],
+    unread: Range<usize>,
     device: Arc<Rnic>,
 }
 
@@ -50,6 +54,8 @@ pub(super) struct Qp {
     _srq: Option<Arc<Srq>>,
     pd: Arc<Pd>,
 }
+
+const POLL_BATCH: usize = 16;
 
 /// The inline sizes to try, since no query tells: siw's limit, the X722's, and none.
 const INLINE_SIZES: [u32; 3] = [80, 48, 0];
@@ -128,6 +134,8 @@ impl Cq {
         let mut cq = Self {
             raw: ptr::null_mut(),
             channel,
+            polled: Default::default(),
+            unread: 0..0,
             device: device.clone(),
         };
         set_nonblocking(cq.as_fd())?;
@@ -140,14 +148,17 @@ impl Cq {
         Ok(cq)
     }
 
-    /// Fills the start of `room` with completions.
+    /// The next completion, if there is one.
     #[inline]
-    pub(super) fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> io::Result<&'a [ibv_wc]> {
-        // SAFETY: the queue is live, and there is room for that many.
-        let count =
-            unsafe { (self.device.ops.poll_cq)(self.raw, room.len() as c_int, room.as_mut_ptr()) };
-        let count = usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))?;
-        Ok(&room[..count])
+    pub(super) fn next(&mut self) -> io::Result<Option<ibv_wc>> {
+        if self.unread.is_empty() {
+            let room = self.polled.as_mut_ptr();
+            // SAFETY: the queue is live, and there is room for that many.
+            let count = unsafe { (self.device.ops.poll_cq)(self.raw, POLL_BATCH as c_int, room) };
+            self.unread =
+                0..usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))?;
+        }
+        Ok(self.unread.next().map(|index| self.polled[index]))
     }
 
     /// Asks for an event with the next completion.
