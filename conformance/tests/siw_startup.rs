@@ -208,7 +208,7 @@ fn a_mirrored_terminate_is_reported_with_its_real_meaning() {
         let queue = CompletionQueue::new().unwrap();
         let (_server, outgoing) = dial(&lab, RDMA_SERVER, &queue, patient());
         let connection = outgoing.connect(&[]).unwrap();
-        // A fault that reaches siw along with the RTR can crash its kernel: see docs/lab.md.
+        // A fault that reaches siw along with the RTR can crash its kernel: see docs/interop.md.
         connection.post(iwarp::Work::confirm(0)).unwrap();
         queue.wait(DEADLINE).unwrap().result.unwrap();
         offend(&connection);

@@ -79,7 +79,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         let in_startup = self.counters.fpdus_sent == 0 && self.counters.fpdus_received == 0;
         let terminate = match error {
             Error::Fault(fault) => Some(fault.code()),
-            // Walking away is no error to report, and Linux 6.12 crashes on a Terminate here.
+            // Walking away is no error to report.
             Error::Aborted if self.role == Role::Initiator && self.counters.fpdus_sent == 0 => None,
             Error::Aborted | Error::Refused(_) if in_startup => Some(IN_STARTUP),
             Error::Aborted | Error::Refused(_) => Some(CATASTROPHIC),
