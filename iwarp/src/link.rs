@@ -1,15 +1,14 @@
 //! What the engine asks of a back end, for each connection.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Instant};
+use std::{net::SocketAddr, time::Instant};
 
 use iwarp_rdmap as rdmap;
 use mio::Token;
 
-pub(crate) use crate::rnic::is_device_failure;
 use crate::{
     Access, Capabilities, Completion, ConnectionId, Counters, Error, Frame, Kind, Memory,
-    Negotiated, Outcome, PostError, RemoteBuffer, Result, Stag, State, memory::Region, reactor::Io,
-    tcp,
+    Negotiated, Outcome, PostError, RemoteBuffer, Result, Stag, State, completion::Completions,
+    memory::Region, reactor::Io, tcp,
 };
 
 /// One connection of one back end. No method blocks.
@@ -167,110 +166,6 @@ impl Context<'_> {
     }
 }
 
-/// The completions that the application has yet to take.
-#[derive(Default)]
-pub(crate) struct Completions {
-    queue: VecDeque<Completion>,
-    urgent: usize,
-    /// How many the application took the last time.
-    taken: usize,
-    /// Emptied copies of borrowed payloads.
-    spares: Vec<Vec<u8>>,
-}
-
-impl Completions {
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.queue.len()
-    }
-
-    pub(crate) fn has_urgent(&self) -> bool {
-        self.urgent > 0
-    }
-
-    /// Queues `completion`, unless it is the success of unsignalled work.
-    #[inline(always)]
-    pub(crate) fn push(&mut self, mut completion: Completion, signalled: bool) {
-        self.reclaim(&mut completion.memory);
-        if signalled || completion.result.is_err() {
-            self.urgent += usize::from(completion.is_urgent());
-            self.queue.push_back(completion);
-        }
-    }
-
-    /// Queues a successful completion with no memory, for `fill` to change in place. Moving a struct
-    /// that was just written field by field stalls the processor.
-    #[inline(always)]
-    pub(crate) fn emplace(&mut self, fill: impl FnOnce(&mut Completion)) {
-        let slot = self.queue.push_back_mut(Completion::BLANK);
-        fill(slot);
-        self.urgent += usize::from(slot.is_urgent());
-    }
-
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<Completion> {
-        if self.urgent > 0 {
-            self.urgent -= usize::from(self.queue.front()?.is_urgent());
-        }
-        self.taken = 1;
-        self.queue.pop_front()
-    }
-
-    /// Hands back a receive that a shared queue still held at its end.
-    pub(crate) fn push_unused(&mut self, id: u64, mut memory: Memory) {
-        memory.set_len(0);
-        let (connection, kind, result) = (ConnectionId::NONE, Kind::Receive, Ok(Outcome::Closed));
-        self.push(
-            Completion {
-                id,
-                connection,
-                kind,
-                result,
-                memory,
-            },
-            true,
-        );
-    }
-
-    pub(crate) fn take_all(&mut self, out: &mut Vec<Completion>) -> usize {
-        (self.urgent, self.taken) = (0, self.queue.len());
-        if out.is_empty() {
-            // The two trade allocations, and no completion moves.
-            *out = std::mem::replace(&mut self.queue, std::mem::take(out).into()).into();
-        } else {
-            out.extend(self.queue.drain(..));
-        }
-        self.taken
-    }
-
-    /// Whether the application has no completion to look at, but for one that it took last.
-    #[inline]
-    pub(crate) fn is_caught_up(&self) -> bool {
-        self.queue.is_empty() && self.taken <= 1
-    }
-
-    #[inline]
-    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut copy = self.spares.pop().unwrap_or_default();
-        copy.clear();
-        copy.extend_from_slice(bytes);
-        copy
-    }
-
-    /// Takes back the library's copy of a payload, if `memory` is one.
-    #[inline]
-    pub(crate) fn reclaim(&mut self, memory: &mut Memory) {
-        if let Memory::Copied(copy) = memory {
-            if self.spares.len() < MAX_SPARES {
-                self.spares.push(std::mem::take(copy));
-            }
-            *memory = Memory::None;
-        }
-    }
-}
-
-const MAX_SPARES: usize = 4096;
-
 /// The bits of a token that are its link's key. A link with several descriptors tells them apart by
 /// the others.
 pub(crate) const KEY_BITS: usize = usize::MAX >> 4;
@@ -288,18 +183,5 @@ pub(crate) fn check_receives(posted: usize, depth: usize) -> Result<()> {
             "this connection has no receive queue of its own",
         )),
         _ => Err(Error::QueueFull),
-    }
-}
-
-/// The kernel's coarse clock, which moves every few milliseconds and is read with no system call.
-#[derive(Default)]
-pub(crate) struct Ticks(Option<nix::sys::time::TimeSpec>);
-
-impl Ticks {
-    /// Whether the clock has moved since the last call.
-    #[inline]
-    pub(crate) fn has_ticked(&mut self) -> bool {
-        let now = nix::time::ClockId::CLOCK_MONOTONIC_COARSE.now().ok();
-        now.is_none() || std::mem::replace(&mut self.0, now) != now
     }
 }

@@ -1,32 +1,17 @@
 //! One connection of the TCP back end, as the engine sees it.
 
-use std::{
-    io,
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Instant};
 
 use iwarp_rdmap::{self as rdmap, Refused};
 use parking_lot::Mutex;
-use socket2::SockRef;
 
-use super::{Greeted, Stream, stream::tune, transfer::Readiness};
+use super::{Stream, dial::Dial, transfer::Readiness};
 use crate::{
-    Access, CompletionQueue, Config, Connection, Error, Kind, Memory, Outcome, PostError, Refusal,
-    Rejection, RemoteBuffer, Result, Stag, State, Wait,
-    link::{Context, Details, Link, Status, Step},
+    Access, Error, Kind, Memory, Outcome, PostError, Refusal, Rejection, RemoteBuffer, Result,
+    Stag, State, Wait,
+    link::{Context, Details, Link, Status, Step, check_receives},
     memory::Region,
 };
-
-/// Where a connection's stream comes from.
-pub(crate) enum Origin {
-    /// From connecting to the first of these that answers. Never empty.
-    Dial(Vec<SocketAddr>),
-    /// From the application, with what it has read too far.
-    Initiate(Stream, Vec<u8>),
-    Respond(Box<Greeted>),
-}
 
 pub(super) struct TcpLink {
     pub(super) core: rdmap::Connection<Memory, Region>,
@@ -34,175 +19,23 @@ pub(super) struct TcpLink {
     pub(super) stream: Option<Stream>,
     pub(super) ready: Readiness,
     /// Present until the Reply is in.
-    dial: Option<Box<Dial>>,
+    pub(super) dial: Option<Box<Dial>>,
     /// What came before the link did, until startup lets it be looked at.
-    unread: Vec<u8>,
+    pub(super) unread: Vec<u8>,
     pub(super) peer: SocketAddr,
-    local: Option<SocketAddr>,
-    error: Option<Error>,
-    send_depth: usize,
+    pub(super) local: Option<SocketAddr>,
+    pub(super) error: Option<Error>,
+    pub(super) send_depth: usize,
     /// Zero with a shared receive queue.
-    receive_depth: usize,
-}
-
-struct Dial {
-    /// The addresses not yet tried, last first.
-    others: Vec<SocketAddr>,
-    reconnect: bool,
-    peer_timeout: Duration,
-    /// The bytes that had been sent when the present socket was made.
-    sent_before: u64,
-    #[cfg(feature = "pcap")]
-    tap: Option<crate::Tap>,
-}
-
-impl Origin {
-    pub(crate) fn dial(addresses: Vec<SocketAddr>) -> Result<Self> {
-        match addresses.is_empty() {
-            true => Err(Error::Invalid("the name has no address")),
-            false => Ok(Self::Dial(addresses)),
-        }
-    }
-}
-
-/// Makes an idle connection on `queue`.
-pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> Result<Connection> {
-    let shared = config
-        .receive_queue
-        .as_ref()
-        .map(|shared| shared.source(queue))
-        .transpose()?;
-    Connection::new(queue, |cx| {
-        let mut link = TcpLink::new(origin, config, cx)
-            .map_err(|cause| Error::io("setting up a connection", cause))?;
-        if let Some(shared) = shared {
-            link.core.set_receive_source(Box::new(shared));
-            link.receive_depth = 0;
-        }
-        Ok(Box::new(link))
-    })
-}
-
-/// Makes an idle initiator in place of one of another back end, with the regions of that one.
-pub(crate) fn take_over(
-    origin: Origin,
-    config: &Config,
-    cx: &mut Context<'_>,
-    regions: impl FnOnce() -> Vec<(RemoteBuffer, Region, Access)>,
-) -> Result<Box<dyn Link>> {
-    let mut link = TcpLink::new(origin, config, cx)
-        .map_err(|cause| Error::io("setting up a connection", cause))?;
-    for (remote, region, access) in regions() {
-        let exposed = link
-            .core
-            .expose_as(remote.stag, region, remote.offset, access);
-        exposed.expect("one connection's regions have distinct STags");
-    }
-    Ok(Box::new(link))
+    pub(super) receive_depth: usize,
 }
 
 impl TcpLink {
-    fn new(origin: Origin, config: &Config, cx: &mut Context<'_>) -> io::Result<Self> {
-        let mut key = [0; 16];
-        match cx.io.clock() {
-            Some(clock) => key = clock.key(),
-            None => {
-                getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?
-            }
-        }
-        let protocol = config.protocol.clone();
-        let mut dial = None;
-        let (peer, stream, request, unread) = match origin {
-            Origin::Dial(mut addresses) => {
-                let peer = addresses.remove(0);
-                addresses.reverse();
-                dial = Some(Box::new(Dial {
-                    others: addresses,
-                    reconnect: config.reconnect,
-                    peer_timeout: config.peer_timeout,
-                    sent_before: 0,
-                    #[cfg(feature = "pcap")]
-                    tap: config.tap.clone(),
-                }));
-                (peer, None, None, Vec::new())
-            }
-            #[cfg_attr(not(feature = "pcap"), expect(unused_mut))]
-            Origin::Initiate(mut stream, unread) => {
-                #[cfg(feature = "pcap")]
-                stream.tap(config.tap.as_ref(), true, &unread);
-                (stream.peer, Some(stream), None, unread)
-            }
-            Origin::Respond(greeted) => {
-                let (stream, request, unread) = greeted.into_parts(config);
-                if let Some(socket) = stream.socket() {
-                    // The listener passed on its own, which this connection may have changed.
-                    if SockRef::from(socket).tcp_user_timeout()? != Some(config.peer_timeout) {
-                        tune(SockRef::from(socket), config.peer_timeout)?;
-                    }
-                }
-                (stream.peer, Some(stream), Some(request), unread)
-            }
-        };
-        stream
-            .as_ref()
-            .map(|stream| stream.register(cx.io, cx.token))
-            .transpose()?;
-        Ok(Self {
-            core: match request {
-                Some(request) => rdmap::Connection::responder(protocol, peer, key, request),
-                None => rdmap::Connection::initiator(protocol, peer, key),
-            },
-            local: stream.as_ref().and_then(Stream::local_addr),
-            stream,
-            ready: Readiness::default(),
-            dial,
-            unread,
-            peer,
-            error: None,
-            send_depth: config.send_depth,
-            receive_depth: config.receive_depth,
-        })
-    }
-
-    /// Starts a new TCP connection to `self.peer`, in place of any other.
-    fn connect(&mut self, cx: &mut Context<'_>) {
-        let Some(dial) = &mut self.dial else { return };
-        dial.sent_before = self.core.counters().bytes_sent;
-        self.ready = Readiness::default();
-        self.stream = None;
-        let stream = Stream::dial(self.peer, dial.peer_timeout);
-        match stream.and_then(|stream| stream.register(cx.io, cx.token).map(|()| stream)) {
-            Ok(stream) => {
-                self.local = stream.local_addr();
-                let _stream = self.stream.insert(stream);
-                #[cfg(feature = "pcap")]
-                _stream.tap(dial.tap.as_ref(), true, &[]);
-            }
-            Err(cause) => self.handle_end(Some(cause), cx),
-        }
-    }
-
-    /// Whether TCP has yet to take a byte, which it does once it is connected.
-    fn is_dialling(&self) -> bool {
-        self.dial
-            .as_ref()
-            .is_some_and(|dial| dial.sent_before == self.core.counters().bytes_sent)
-    }
-
     /// Acts on the peer's FIN, or on the `cause` of the stream's failure.
     #[cold]
     pub(super) fn handle_end(&mut self, cause: Option<io::Error>, cx: &mut Context<'_>) {
-        let dialling = self.is_dialling();
-        if let Some(dial) = &mut self.dial {
-            if dialling && let Some(next) = dial.others.pop() {
-                self.peer = next;
-                self.core.set_peer(next);
-                return self.connect(cx);
-            }
-            if !dialling && dial.reconnect && self.core.fall_back() {
-                tracing::debug!(connection = %cx.id, "the Request was dropped: trying revision 1");
-                return self.connect(cx);
-            }
+        if self.redial(cx) {
+            return;
         }
         let Some(cause) = cause else {
             return self.core.handle_eof();
@@ -315,11 +148,7 @@ impl Link for TcpLink {
 
     #[inline]
     fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError> {
-        if self.core.queued().1 >= self.receive_depth {
-            let error = match self.receive_depth {
-                0 => Error::Invalid("this connection has no receive queue of its own"),
-                _ => Error::QueueFull,
-            };
+        if let Err(error) = check_receives(self.core.queued().1, self.receive_depth) {
             return Err(PostError { error, memory });
         }
         self.core

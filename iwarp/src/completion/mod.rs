@@ -1,8 +1,13 @@
+//! How posted work ends.
+
+mod list;
+
 use std::{
     fmt,
     sync::atomic::{AtomicU64, Ordering},
 };
 
+pub(crate) use self::list::Completions;
 use crate::{Buffer, Error, Kind, Memory, Received, Result};
 
 /// The end of one posted operation, with its memory.

@@ -1,0 +1,75 @@
+//! Posting work, and whether it leaves at once or is gathered for the next turn.
+
+use super::Engine;
+use crate::{Memory, PostError, Result, Work, reactor::Io};
+
+/// With more posts and completions than this on its hands, the application is streaming and will
+/// be back soon, so its posts wait to share a system call.
+const LONE_POSTS: usize = 4;
+
+impl Engine {
+    /// Queues `work`, and sends it unless `more` follows or the application is streaming.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        io: &mut Io,
+        key: usize,
+        mut work: Work<'_>,
+        more: bool,
+    ) -> Result<(), PostError> {
+        if let Err(error) = work.prepare(|bytes| self.completions.copy(bytes)) {
+            return Err(PostError {
+                error,
+                memory: work.inner.buffer,
+            });
+        }
+        // Unsignalled work leaves no completion to wait for, so gathering must not be what stops it.
+        if !work.inner.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {
+            self.flush(io, key);
+        }
+        let alone = work.inner.signalled && self.completions.is_caught_up();
+        let slot = &mut self.slots[key];
+        if let Err(mut refused) = slot.link.post(work.inner) {
+            self.completions.reclaim(&mut refused.memory);
+            return Err(refused);
+        }
+        if slot.gathering {
+            return Ok(());
+        }
+        if slot.count(self.turn, 1) > LONE_POSTS && !alone || more {
+            slot.gathering = true;
+            self.schedule(key);
+        } else {
+            self.unturned += 1;
+            self.flush(io, key);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn post_receive(
+        &mut self,
+        io: &mut Io,
+        key: usize,
+        id: u64,
+        memory: Memory,
+    ) -> Result<(), PostError> {
+        if let Err(error) = memory.check() {
+            return Err(PostError { error, memory });
+        }
+        if self.slots[key].link.post_receive(id, memory)? {
+            self.change(io, key, |_, _| ());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn flush(&mut self, io: &mut Io, key: usize) {
+        self.slots[key].gathering = false;
+        self.change(io, key, |link, cx| link.flush(cx));
+        // A list that has left needs no turn.
+        if !self.slots[key].status.busy && self.ready.back() == Some(&key) {
+            self.ready.pop_back();
+            self.slots[key].scheduled = false;
+        }
+    }
+}
