@@ -28,6 +28,11 @@ pub trait Party {
     /// Called when there is no completion. Only Write latency needs it, to watch memory.
     fn idle(&mut self) -> Result<()>;
 
+    /// Whether a device does all of this end's work, so that spinning would only take a core from it.
+    fn is_passive(&self) -> bool {
+        false
+    }
+
     /// Ends the run early.
     fn stop(&mut self);
 
@@ -38,6 +43,7 @@ pub trait Party {
 /// Drives `party` by polling, to the end of its run or until `stop` is set.
 pub fn spin(party: &mut impl Party, queue: &CompletionQueue, stop: &AtomicBool) -> Result<()> {
     let (mut completions, mut misses) = (Vec::new(), 0_u32);
+    let passive = party.is_passive();
     while !party.is_done() {
         if stop.load(Ordering::Relaxed) {
             party.stop();
@@ -47,6 +53,12 @@ pub fn spin(party: &mut impl Party, queue: &CompletionQueue, stop: &AtomicBool) 
             completions
                 .drain(..)
                 .try_for_each(|completion| party.handle(completion))?;
+            continue;
+        }
+        if passive {
+            if let Ok(completion) = queue.wait(std::time::Duration::from_millis(100)) {
+                party.handle(completion)?;
+            }
             continue;
         }
         party.idle()?;

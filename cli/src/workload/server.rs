@@ -142,6 +142,12 @@ impl Party for Server {
         Ok(())
     }
 
+    fn is_passive(&self) -> bool {
+        self.connection.backend() == iwarp::Backend::Rnic
+            && self.plan.op != Op::Send
+            && self.rally.is_none()
+    }
+
     fn stop(&mut self) {
         self.stopped = true;
     }
