@@ -43,6 +43,7 @@ enum Command {
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(iwarp completions bash)")]
     Completions {
+        /// The shell that will read it
         shell: clap_complete::Shell,
     },
 }
@@ -61,6 +62,8 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(log)
         .with_writer(io::stderr)
+        // It would report a closed standard error there, and panic.
+        .log_internal_errors(false)
         .init();
     let result = match command {
         Command::Ping(arguments) => ping::run(&arguments),
@@ -83,7 +86,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// Prints help as clap does, and a bad option as one line.
+/// Prints help as clap does, and a bad option as one line, with clap's guess at what was meant.
 fn usage(error: &clap::Error) -> ExitCode {
     let text = error.to_string();
     let Some(text) = text.strip_prefix("error: ") else {
@@ -94,7 +97,12 @@ fn usage(error: &clap::Error) -> ExitCode {
         .take_while(|line| !line.is_empty())
         .map(str::trim)
         .collect();
-    _ = writeln!(io::stderr(), "iwarp: {} (see --help)", complaint.join(" "));
+    let tip = text
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("tip: "))
+        .filter(|tip| tip.contains("similar"))
+        .unwrap_or("see --help");
+    _ = writeln!(io::stderr(), "iwarp: {} ({tip})", complaint.join(" "));
     ExitCode::from(2)
 }
 
