@@ -6,12 +6,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use iwarp::{CompletionQueue, Connection, Outgoing, Pool, policy::Tolerant};
+use iwarp::{Backend, CompletionQueue, Connection, Outgoing, Pool, policy::Tolerant};
 
 use crate::{
     Call, Channel, Config, HelloError, Result,
     channel::from_now,
     driver::{Driver, Machine},
+    error::io_error,
     wire::{Hello, Limits},
 };
 
@@ -23,8 +24,9 @@ impl Channel {
 
     /// Connects, and starts a [call](Self::call) whose `deadline` counts from now.
     ///
-    /// A request of up to [`Hello::MAX_FIRST_CALL`] bytes rides in the MPA Request, which saves a
-    /// round trip between two TCP back ends. It is sent once: no second connection is tried.
+    /// On the TCP back end, a request of up to [`Hello::MAX_FIRST_CALL`] bytes rides in the MPA
+    /// Request, and no second connection is tried. That saves a round trip if the peer is on the TCP
+    /// back end too. Either way the request is sent once.
     pub fn connect_and_call(
         address: impl ToSocketAddrs,
         config: &Config,
@@ -32,6 +34,21 @@ impl Channel {
         deadline: impl Into<Option<Duration>>,
     ) -> Result<(Self, Call)> {
         let first = FirstCall::new(request.into(), deadline.into());
+        first.start(Self::dial(address, config, Some(&first))?)
+    }
+
+    /// Like [`connect_and_call`](Self::connect_and_call), for a short request that does no harm if
+    /// it is sent twice. It rides in the MPA Request on either back end.
+    pub(crate) fn connect_and_introduce(
+        address: impl ToSocketAddrs,
+        config: &Config,
+        request: impl Into<Bytes>,
+        deadline: Duration,
+    ) -> Result<(Self, Call)> {
+        let first = FirstCall {
+            repeatable: true,
+            ..FirstCall::new(request.into(), Some(deadline))
+        };
         first.start(Self::dial(address, config, Some(&first))?)
     }
 
@@ -84,6 +101,7 @@ impl Channel {
 struct FirstCall {
     request: Bytes,
     deadline: Option<Instant>,
+    repeatable: bool,
 }
 
 /// What is needed once the Reply is in.
@@ -97,10 +115,14 @@ struct Dial<'a> {
 impl FirstCall {
     fn new(request: Bytes, deadline: Option<Duration>) -> Self {
         let deadline = from_now(deadline);
-        Self { request, deadline }
+        Self {
+            request,
+            deadline,
+            repeatable: false,
+        }
     }
 
-    /// Makes the call in the ordinary way, if it did not fit in the hello.
+    /// Makes the call in the ordinary way, if it was not in the hello.
     fn start(&self, (channel, call): (Channel, Option<Call>)) -> Result<(Channel, Call)> {
         let call = match call {
             Some(call) => call,
@@ -116,17 +138,24 @@ impl<'a> Dial<'a> {
         config: &Config,
         first: Option<&'a FirstCall>,
     ) -> Result<(Self, Outgoing)> {
-        let first = first.filter(|it| it.request.len() <= Hello::MAX_FIRST_CALL);
+        let mut first = first.filter(|it| it.request.len() <= Hello::MAX_FIRST_CALL);
         let (limits, early) = (config.limits(), first.is_some() && config.early);
         let mut settings = config.connection();
-        if first.is_some() {
-            settings = settings.reconnect(false);
-        }
         if early {
             settings = settings.policy(Tolerant);
         }
+        let addresses = address.to_socket_addrs();
+        let addresses = addresses.map_err(|cause| io_error("resolving the address", cause))?;
+        let addresses: Vec<_> = addresses.collect();
         let queue = CompletionQueue::without_helper()?;
-        let outgoing = Outgoing::new(address, &queue, &settings)?;
+        let mut outgoing = Outgoing::new(&addresses[..], &queue, &settings)?;
+        if first.is_some_and(|it| !it.repeatable) {
+            // A card's driver may send the Request twice, and cannot be told not to.
+            match outgoing.backend() {
+                Backend::Rnic => first = None,
+                _ => outgoing = Outgoing::new(&addresses[..], &queue, &settings.reconnect(false))?,
+            }
+        }
         post_receives(&outgoing, &limits)?;
         let hello = Hello {
             version: Hello::VERSION,

@@ -9,6 +9,7 @@ use iwarp::Backend;
 use iwarp_channel::{
     Config, Error, Listener,
     datagram::{Address, Endpoint},
+    wire::Hello,
 };
 use iwarp_conformance::lab::{self, GUEST, HOST, Lab};
 
@@ -51,6 +52,27 @@ fn siw_calls() {
     for _ in 0..2 {
         server(&listener);
     }
+    twin.succeed();
+}
+
+/// Only siw can be kept from sending its Request twice, and it stands in here for the cards.
+#[test]
+#[ignore = "needs the siw lab"]
+fn a_device_leaves_the_first_call_out_of_its_request() {
+    if let Some(address) = lab::twin_argument() {
+        let [_, usual] = on(Backend::Rnic);
+        let address: SocketAddr = address.parse().unwrap();
+        iwarp_channel::Channel::connect_and_call(address, &usual, "once", PATIENCE).unwrap_err();
+        return;
+    }
+    let lab = Lab::enter();
+    let patient = iwarp::Config::default().startup_timeout(PATIENCE);
+    let listener = iwarp::Listener::bind((HOST, 0), &patient).unwrap();
+    let twin = lab.twin(listener.local_addr());
+    let incoming = listener.accept_timeout(PATIENCE).unwrap();
+    let hello = Hello::parse(incoming.private_data()).unwrap();
+    assert_eq!(hello.first_call, None);
+    incoming.reject(b"seen").unwrap();
     twin.succeed();
 }
 

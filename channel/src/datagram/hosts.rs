@@ -1,17 +1,18 @@
 //! An endpoint's channels: one for each host, whichever of the two connects.
 //!
-//! The initiator's first call holds the TCP port that it listens on, and a response admits it. If
-//! two hosts connect to each other at once, the connection from the lower address stays.
+//! The initiator's first call, its introduction, holds the TCP port that it listens on, and a
+//! response admits it. If two hosts connect to each other at once, the connection from the lower
+//! address stays.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     future::poll_fn,
     mem::take,
     net::SocketAddr,
     sync::{Arc, OnceLock},
     task::{Poll, Waker},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
@@ -19,9 +20,9 @@ use iwarp::Incoming;
 use parking_lot::{Condvar, Mutex};
 use slab::Slab;
 
-use super::Address;
+use super::{Address, sources::Sources};
 use crate::{
-    Cause, Channel, Config, Error, Ledger, Listener, Result, driver::Waiter, error::io_error,
+    Cause, Channel, Config, Error, Ledger, Listener, Result, error::io_error, wire::Hello,
 };
 
 #[derive(Debug)]
@@ -36,13 +37,16 @@ pub(super) struct Hosts {
 #[derive(Debug, Default)]
 struct Table {
     routes: HashMap<SocketAddr, Route>,
-    /// The channels that are open or hold datagrams, in the order of their turns.
-    sources: VecDeque<(SocketAddr, Channel)>,
+    sources: Sources,
+    /// The channels that lost to a dial of ours, and are still closing.
+    refused: Vec<Channel>,
     dials: HashMap<SocketAddr, Failure>,
-    /// What the next send to a host must report.
-    losses: HashMap<SocketAddr, Error>,
+    /// What the next send to a host must report, and since when.
+    losses: HashMap<SocketAddr, (Instant, Error)>,
     /// Those who wait for a channel to be added, or a dial to end.
     wakers: Slab<Waker>,
+    /// The limit on each of: live channels, ended ones that hold datagrams, and losses.
+    capacity: usize,
     closed: bool,
 }
 
@@ -60,17 +64,17 @@ struct Place<'a> {
 
 type Failure = Arc<OnceLock<Error>>;
 
-/// With this many channels, further hosts are rejected.
-const MAX_CHANNELS: usize = 1024;
-
 const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Hosts {
-    pub(super) fn new(address: SocketAddr, config: Config) -> Self {
+    pub(super) fn new(address: SocketAddr, config: Config, capacity: usize) -> Self {
         Self {
             address,
             config,
-            table: Mutex::default(),
+            table: Mutex::new(Table {
+                capacity,
+                ..Table::default()
+            }),
             added: Condvar::new(),
         }
     }
@@ -82,7 +86,7 @@ impl Hosts {
         poll_fn(|cx| {
             let mut table = self.table.lock();
             let channel = table.route(host).map(|route| route.channel.clone());
-            if let Some(loss) = table.losses.remove(&host) {
+            if let Some((_, loss)) = table.losses.remove(&host) {
                 return Poll::Ready(Err(loss));
             }
             match (channel, &failure) {
@@ -102,42 +106,35 @@ impl Hosts {
     pub(super) async fn receive(&self, port: u16) -> (Address, Bytes) {
         let (mut place, mut waiters) = (Place::new(self), Vec::new());
         poll_fn(|cx| {
-            waiters.clear();
             let mut table = self.table.lock();
-            for _ in 0..table.sources.len() {
-                table.sources.rotate_left(1);
-                let (host, ref channel) = table.sources[0];
-                let mut waiter = Waiter::new(channel.driver());
-                while let Poll::Ready(Ok(Some(mut it))) = waiter.poll(cx, |it| it.receive(port)) {
-                    match it.try_get_u16() {
-                        Ok(port) => return Poll::Ready((Address { host, port }, it)),
-                        Err(_) => channel.abort(),
-                    }
-                }
-                waiters.push(waiter);
+            let datagram = table.sources.poll(cx, port, &mut waiters);
+            if datagram.is_pending() {
+                place.register(&mut table, cx.waker());
             }
-            place.register(&mut table, cx.waker());
-            Poll::Pending
+            datagram
         })
         .await
     }
 
     pub(super) fn accept(&self, listener: &Listener, incoming: Incoming) -> Result<()> {
-        if self.table.lock().sweep() >= MAX_CHANNELS {
+        if !self.table.lock().has_room() {
             _ = incoming.reject(b"the endpoint has too many hosts");
+            return Ok(());
+        }
+        // The listener has its own words for what is no hello at all.
+        if Hello::parse(incoming.private_data()).is_ok_and(|it| !is_introduction(&it)) {
+            _ = incoming.reject(b"an endpoint accepts only other endpoints");
             return Ok(());
         }
         let Some(channel) = listener.answer(incoming)? else {
             return Ok(());
         };
         channel.driver().spawn_thread()?;
-        let Ok(Some(request)) = channel.request(Duration::ZERO) else {
-            return Ok(());
-        };
-        let (Ok(port), Some(local)) = (
-            request.body().clone().try_get_u16(),
-            channel.driver().connection.local_addr(),
-        ) else {
+        let request = channel.request(Duration::ZERO).ok().flatten();
+        let port = request.as_ref().and_then(|it| introduced_port(it.body()));
+        let local = channel.driver().connection.local_addr();
+        let (Some(request), Some(port), Some(local)) = (request, port, local) else {
+            channel.abort();
             return Ok(());
         };
         let host = canonical((channel.peer_addr().ip(), port).into());
@@ -145,6 +142,10 @@ impl Hosts {
         let mut table = self.table.lock();
         let dialled = table.route(host).is_some_and(|route| route.dialled);
         if own < host && (dialled || table.dials.contains_key(&host)) {
+            // An abort would not tell the host to wait for our dial, as a call unanswered does.
+            drop(request);
+            channel.shutdown();
+            table.refused.push(channel);
             return Ok(());
         }
         // A host that sends to itself holds both ends, and sends by the one that it dialled.
@@ -156,7 +157,7 @@ impl Hosts {
     pub(super) fn shutdown(&self) {
         let mut table = self.table.lock();
         table.closed = true;
-        table.sources.iter().for_each(|(_, it)| it.shutdown());
+        table.sources.shutdown();
     }
 
     pub(super) fn close(&self) -> Vec<(SocketAddr, Result<Ledger>)> {
@@ -164,7 +165,9 @@ impl Hosts {
         let mut table = self.table.lock();
         let (losses, routes) = (take(&mut table.losses), take(&mut table.routes));
         drop(table);
-        let losses = losses.into_iter().map(|(host, loss)| (host, Err(loss)));
+        let losses = losses
+            .into_iter()
+            .map(|(host, (_, loss))| (host, Err(loss)));
         let closed = routes.iter().map(|(host, it)| (*host, it.channel.close()));
         losses.chain(closed).collect()
     }
@@ -184,8 +187,9 @@ impl Hosts {
 
     fn dial(&self, host: SocketAddr) {
         let port = self.address.port().to_be_bytes().to_vec();
-        let dialled = Channel::connect_and_call(host, &self.config, port, INTRODUCTION_TIMEOUT)
-            .and_then(|(channel, call)| call.wait().map(|_| channel));
+        let dialled =
+            Channel::connect_and_introduce(host, &self.config, port, INTRODUCTION_TIMEOUT)
+                .and_then(|(channel, call)| call.wait().map(|_| channel));
         let mut table = self.table.lock();
         if matches!(dialled, Err(Error::Unanswered)) {
             let absent = |table: &mut Table| table.route(host).is_none();
@@ -206,7 +210,7 @@ impl Hosts {
             return;
         }
         table.sweep();
-        table.sources.push_back((host, channel.clone()));
+        table.sources.add(host, channel.clone());
         if let Some(dialled) = dialled {
             table.retire(host);
             table.routes.insert(host, Route { channel, dialled });
@@ -240,20 +244,32 @@ impl Table {
             }
         });
         if ledger.in_doubt() > 0 {
-            self.losses.insert(host, Error::Lost { cause, ledger });
+            self.note_loss(host, Error::Lost { cause, ledger });
         }
     }
 
-    /// Drops the channels that are of no more use. Gives how many remain.
+    fn note_loss(&mut self, host: SocketAddr, loss: Error) {
+        self.losses.insert(host, (Instant::now(), loss));
+        if self.losses.len() > self.capacity
+            && let Some((&host, (_, loss))) = self.losses.iter().min_by_key(|(_, it)| it.0)
+        {
+            tracing::warn!(%host, "forgetting the oldest of too many losses: {loss}");
+            self.losses.remove(&host);
+        }
+    }
+
+    fn has_room(&mut self) -> bool {
+        self.sweep() < self.capacity
+    }
+
+    /// Drops the channels that are of no more use. Gives how many are live.
     fn sweep(&mut self) -> usize {
         for host in self.routes.keys().copied().collect::<Vec<_>>() {
             self.route(host);
         }
-        self.sources.retain(|(_, channel)| {
-            let driver = channel.driver();
-            driver.with(|it| !it.is_over() || it.has_messages())
-        });
-        self.sources.len()
+        let is_live = |channel: &Channel| channel.driver().with(|it| !it.is_over());
+        self.refused.retain(is_live);
+        self.sources.sweep(self.capacity) + self.refused.len()
     }
 
     fn wake(&self) {
@@ -280,6 +296,15 @@ impl Drop for Place<'_> {
             self.hosts.table.lock().wakers.remove(key);
         }
     }
+}
+
+fn is_introduction(hello: &Hello<'_>) -> bool {
+    let port = hello.first_call.and_then(|(_, it)| introduced_port(it));
+    port.is_some()
+}
+
+fn introduced_port(mut request: &[u8]) -> Option<u16> {
+    request.try_get_u16().ok()
 }
 
 fn is_open(channel: &Channel) -> bool {

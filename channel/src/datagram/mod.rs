@@ -16,6 +16,9 @@
 //! ```
 
 mod hosts;
+mod sources;
+#[cfg(test)]
+mod tests;
 
 use std::{
     net::{SocketAddr, ToSocketAddrs},
@@ -62,8 +65,16 @@ pub struct Receipt {
 impl Endpoint {
     /// Listens for other hosts.
     pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
+        Self::with_capacity(address, config, CAPACITY)
+    }
+
+    fn with_capacity(
+        address: impl ToSocketAddrs,
+        config: &Config,
+        capacity: usize,
+    ) -> Result<Self> {
         let mut listener = Listener::bind(address, config)?;
-        let hosts = Arc::new(Hosts::new(listener.local_addr(), config.clone()));
+        let hosts = Arc::new(Hosts::new(listener.local_addr(), config.clone(), capacity));
         let start = || {
             let poll = mio::Poll::new()?;
             let (registry, interest) = (poll.registry(), mio::Interest::READABLE);
@@ -91,7 +102,8 @@ impl Endpoint {
     /// # Errors
     ///
     /// [`Error::Lost`], once, if the last channel to that host ended with datagrams in doubt. They
-    /// are never sent again, and this one was not sent. The next send connects anew.
+    /// are never sent again, and this one was not sent. The next send connects anew. Only the
+    /// latest 1,024 such losses are remembered; a [`Receipt`] always tells.
     pub fn send(
         &self,
         port: u16,
@@ -103,6 +115,9 @@ impl Endpoint {
     }
 
     /// Takes the next datagram for `port`. Hosts take turns, and those of one host keep their order.
+    ///
+    /// Datagrams outlast their channel, unless over 1,024 ended channels hold some: then those of
+    /// the oldest are dropped, unconfirmed.
     pub fn receive(
         &self,
         port: u16,
@@ -166,6 +181,8 @@ impl Receipt {
         self.channel.confirm_async(self.ticket).await
     }
 }
+
+const CAPACITY: usize = 1024;
 
 const STOP: mio::Token = mio::Token(1);
 
