@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use iwarp::{Config, Listener};
+use iwarp::{CompletionQueue, Config, Incoming, Listener, Outgoing};
 use nix::sched::{CloneFlags, setns, unshare};
 
 /// The network between the ends.
@@ -23,6 +23,8 @@ pub(crate) const LOOPBACK: Network = Network { namespaces: None };
 
 /// From the range kept for documentation, inside namespaces that have no other link.
 const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
+
+const GOODBYE: &[u8] = b"goodbye";
 
 impl Network {
     /// Two new namespaces joined by a veth pair. Needs root.
@@ -127,6 +129,28 @@ impl Network {
         };
         thread::scope(|scope| join(scope.spawn(run).join()))
     }
+}
+
+/// Gives `serve` each Request, until the client [dismisses](dismiss) the server.
+pub(crate) fn serve_each(
+    listener: &Listener,
+    mut serve: impl FnMut(Incoming) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let incoming = listener.accept()?;
+        if incoming.private_data() == GOODBYE {
+            return Ok(incoming.reject(&[]).map(drop)?);
+        }
+        serve(incoming)?;
+    }
+}
+
+pub(crate) fn dismiss(server: SocketAddr, queue: &CompletionQueue, config: &Config) -> Result<()> {
+    let refused = Outgoing::new(server, queue, config)?
+        .connect(GOODBYE)
+        .is_err();
+    ensure!(refused, "the server went on");
+    Ok(())
 }
 
 fn join<T>(joined: thread::Result<Result<T>>) -> Result<T> {

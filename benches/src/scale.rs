@@ -16,7 +16,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{
     bare,
-    ends::LOOPBACK,
+    ends::{LOOPBACK, dismiss, serve_each},
     measure::{Bench, Goal, Unit, time},
     traffic::Traffic,
 };
@@ -194,25 +194,16 @@ fn setup(duration: Duration) -> Result<f64> {
         &config,
         |listener| {
             let queue = CompletionQueue::new()?;
-            loop {
-                let incoming = listener.accept()?;
-                if !incoming.private_data().is_empty() {
-                    return Ok(incoming.reject(&[]).map(drop)?);
-                }
-                incoming.accept(&queue, &[])?.closed(None)?;
-            }
+            serve_each(&listener, |incoming| {
+                Ok(incoming.accept(&queue, &[])?.closed(None)?)
+            })
         },
         |address| {
             let queue = CompletionQueue::new()?;
             let each = time(duration, || {
                 Ok(Connection::connect(address, &queue, &config)?.close()?)
             });
-            ensure!(
-                Outgoing::new(address, &queue, &config)?
-                    .connect(b"goodbye")
-                    .is_err(),
-                "the server went on"
-            );
+            dismiss(address, &queue, &config)?;
             each
         },
     )

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use iwarp::{Buffer, CompletionQueue, Config, Kind, Outgoing, RtrSet, Work, policy};
 
 use crate::{
-    ends::LOOPBACK,
+    ends::{LOOPBACK, dismiss, serve_each},
     measure::{Bench, Goal, Unit, median},
     relay::relay,
 };
@@ -20,8 +20,6 @@ enum Way {
     /// The question is in the private data, and the answer leaves with the Reply.
     Early,
 }
-
-const GOODBYE: &[u8] = b"goodbye";
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     for (path, delay) in [
@@ -60,15 +58,9 @@ fn first_answer(way: Way, delay: Duration, duration: Duration) -> Result<f64> {
         &config,
         |listener| {
             let queue = CompletionQueue::new()?;
-            loop {
-                let incoming = listener.accept()?;
-                if incoming.private_data() == GOODBYE {
-                    return Ok(incoming.reject(&[]).map(drop)?);
-                }
-                let (accepting, answer) = (
-                    incoming.prepare(&queue)?,
-                    Work::send(0, b"answer").unsignalled(),
-                );
+            serve_each(&listener, |incoming| {
+                let accepting = incoming.prepare(&queue)?;
+                let answer = Work::send(0, b"answer").unsignalled();
                 let connection = if way == Way::Strict {
                     accepting.receive(0, Buffer::zeroed(8))?;
                     let connection = accepting.accept(&[])?;
@@ -79,8 +71,8 @@ fn first_answer(way: Way, delay: Duration, duration: Duration) -> Result<f64> {
                     accepting.post(answer)?;
                     accepting.accept(&[])?
                 };
-                connection.closed(None)?;
-            }
+                Ok(connection.closed(None)?)
+            })
         },
         |address| {
             let (queue, address) = (CompletionQueue::new()?, relay(address, delay)?);
@@ -98,12 +90,7 @@ fn first_answer(way: Way, delay: Duration, duration: Duration) -> Result<f64> {
                 times.push(asked.elapsed().as_secs_f64());
                 connection.close()?;
             }
-            ensure!(
-                Outgoing::new(address, &queue, &config)?
-                    .connect(GOODBYE)
-                    .is_err(),
-                "the server went on"
-            );
+            dismiss(address, &queue, &config)?;
             Ok(median(times))
         },
     )

@@ -131,13 +131,7 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
             thread::spawn(|| session().map_err(|error| writeln!(io::stderr(), "iwarp: {error:#}")));
             continue;
         }
-        let (done, result) = std::sync::mpsc::channel();
-        thread::spawn(move || done.send(session()));
-        std::iter::repeat_with(|| result.recv_timeout(interrupt::GLANCE).ok())
-            .take_while(|result| result.is_some() || !interrupt::happened())
-            .flatten()
-            .next()
-            .transpose()?;
+        interrupt::run(session).transpose()?;
         break;
     }
     let rounds = counted(rounds.load(Ordering::Relaxed), "round");

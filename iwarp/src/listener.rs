@@ -6,6 +6,7 @@ use std::{
 
 use crate::{
     Backend, Config, Error, Incoming, Reason, Result,
+    address::resolve,
     reactor::{Driven, Io, Reactor, mio_source},
     rnic, tcp,
 };
@@ -32,15 +33,10 @@ impl Listener {
     /// Listens on the first of the addresses that works. Connections get `config`, unless it is
     /// [changed](Incoming::configure) for one.
     pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
-        let addresses = address
-            .to_socket_addrs()
-            .map_err(|cause| Error::io("resolving the address", cause))?;
-        let mut bound = Err(Error::Invalid("the name has no address"));
-        for address in addresses {
-            bound = Acceptors::bind(address, config);
-            if bound.is_ok() {
-                break;
-            }
+        let addresses = resolve(address)?;
+        let mut bound = Acceptors::bind(addresses[0], config);
+        for &address in &addresses[1..] {
+            bound = bound.or_else(|_| Acceptors::bind(address, config));
         }
         let (acceptors, address) = bound?;
         let failed = |cause| Error::io("creating a listener", cause);
@@ -92,31 +88,25 @@ mio_source! {
 
 impl Acceptors {
     fn bind(address: SocketAddr, config: &Config) -> Result<(Self, SocketAddr)> {
-        let on_tcp = || tcp::Acceptor::bind([address].into_iter(), config);
-        if config.backend == Backend::Auto && address.ip().is_unspecified() {
-            // TCP has every interface, and a card takes what comes to its own before TCP sees it.
-            let (tcp, address) = on_tcp()?;
-            let (rnic, reason) = match rnic::listen(address, config) {
-                Ok((rnic, _)) => (Some(rnic), Reason::NotOnDevice(address.ip())),
-                Err(reason) => (None, reason),
+        let (tcp, rnic, address) =
+            if config.backend == Backend::Auto && address.ip().is_unspecified() {
+                // TCP has every interface, and a card takes what comes to its own before TCP sees it.
+                let (tcp, address) = tcp::Acceptor::bind(address, config)?;
+                let (rnic, reason) = match rnic::listen(address, config) {
+                    Ok((rnic, _)) => (Some(rnic), Reason::NotOnDevice(address.ip())),
+                    Err(reason) => (None, reason),
+                };
+                (Some((tcp, reason)), rnic, address)
+            } else {
+                match rnic::listen(address, config) {
+                    Ok((rnic, address)) => (None, Some(rnic), address),
+                    Err(reason) => {
+                        let reason = config.backend.fall_back(reason)?;
+                        let (tcp, address) = tcp::Acceptor::bind(address, config)?;
+                        (Some((tcp, reason)), None, address)
+                    }
+                }
             };
-            return Ok((
-                Self {
-                    tcp: Some((tcp, reason)),
-                    rnic,
-                    rnic_first: false,
-                },
-                address,
-            ));
-        }
-        let (tcp, rnic, address) = match rnic::listen(address, config) {
-            Ok((rnic, address)) => (None, Some(rnic), address),
-            Err(reason) => {
-                let reason = config.backend.fall_back(reason)?;
-                let (tcp, address) = on_tcp()?;
-                (Some((tcp, reason)), None, address)
-            }
-        };
         Ok((
             Self {
                 tcp,

@@ -6,7 +6,8 @@ use std::{
 };
 
 use crate::{
-    Backend, CompletionQueue, Config, Connection, Error, Reason, Result, State,
+    Backend, CompletionQueue, Config, Connection, Reason, Result, State,
+    address::resolve,
     engine::Milestone,
     link::Step,
     rnic,
@@ -52,17 +53,14 @@ impl Outgoing {
         queue: &CompletionQueue,
         config: &Config,
     ) -> Result<Self> {
-        let addresses = address
-            .to_socket_addrs()
-            .map_err(|cause| Error::io("resolving the address", cause))?;
-        let addresses: Vec<_> = addresses.collect();
+        let addresses = resolve(address)?;
         match rnic::dial(&addresses, queue, config) {
             Ok(connection) => Ok(Self {
                 connection,
                 fallback: (config.backend == Backend::Auto)
                     .then(|| Box::new((addresses, config.clone()))),
             }),
-            Err(reason) => Self::over_tcp(tcp::Origin::dial(addresses)?, reason, queue, config),
+            Err(reason) => Self::over_tcp(tcp::Origin::Dial(addresses), reason, queue, config),
         }
     }
 
@@ -147,18 +145,16 @@ impl Outgoing {
     }
 
     fn begin(self, private_data: &[u8], pause: bool) -> Result<Connection> {
-        let (mut connection, step) = (
-            self.connection,
-            Step::Connect {
-                private_data,
-                pause,
-            },
-        );
+        let mut connection = self.connection;
+        let step = Step::Connect {
+            private_data,
+            pause,
+        };
         if let Some((addresses, config)) = self.fallback.map(|it| *it)
             && let Err(reason) = rnic::check_step(step)
             && connection.state() == State::Idle
         {
-            connection.move_to_tcp(tcp::Origin::dial(addresses)?, &config)?;
+            connection.move_to_tcp(tcp::Origin::Dial(addresses), &config)?;
             connection = connection.because(reason);
         }
         connection.start(step)?;

@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
-    Completion, ConnectionId, Error, Kind, Memory, Outcome, Result,
+    Completion, ConnectionId, Error, Outcome, Result,
     engine::Engine,
     reactor::{Reactor, mio_source, spawn_helper},
     sim::Clock,
@@ -71,17 +71,13 @@ impl CompletionQueue {
     }
 
     /// Adds a completion that belongs to no connection, and so wakes whoever waits here. Its kind
-    /// is [`Kind::Watch`].
+    /// is [`Kind::Watch`](crate::Kind::Watch).
     pub fn notify(&self, id: u64) {
-        let completion = Completion {
-            id,
-            connection: ConnectionId::NONE,
-            kind: Kind::Watch,
-            result: Ok(Outcome::Done),
-            memory: Memory::None,
-        };
         let mut locked = self.reactor().lock();
-        locked.state.completions.push(completion, true);
+        locked
+            .state
+            .completions
+            .push_watch(id, ConnectionId::NONE, Ok(Outcome::Done));
         locked.io.changed = true;
     }
 

@@ -7,10 +7,7 @@ use std::{
 use iwarp_rdmap::ReceiveSource;
 use parking_lot::Mutex;
 
-use crate::{
-    Completion, CompletionQueue, ConnectionId, Error, Kind, Memory, PostError, Result, Sink,
-    rnic::SharedReceives,
-};
+use crate::{CompletionQueue, Error, Memory, PostError, Result, Sink, rnic::SharedReceives};
 
 /// Receives that the connections of one completion queue share. See
 /// [`Config::receive_queue`](crate::Config::receive_queue).
@@ -101,19 +98,11 @@ impl ReceiveQueue {
         }
         let shared = create(self.0.depth)?;
         for (id, memory) in self.0.receives.0.lock().drain(..) {
-            if let Err(PostError { error, mut memory }) = shared.post(id, memory) {
-                memory.set_len(0);
-                let (connection, kind, result) = (ConnectionId::NONE, Kind::Receive, Err(error));
-                locked.state.completions.push(
-                    Completion {
-                        id,
-                        connection,
-                        kind,
-                        result,
-                        memory,
-                    },
-                    true,
-                );
+            if let Err(PostError { error, memory }) = shared.post(id, memory) {
+                locked
+                    .state
+                    .completions
+                    .push_unclaimed(id, Err(error), memory);
                 locked.io.changed = true;
             }
         }

@@ -5,13 +5,15 @@ mod config;
 mod connection;
 mod error;
 mod scratch;
+mod status;
 pub mod wire;
 mod work;
 
 pub use config::{Config, Nudge};
-pub use connection::{Connection, Counters, State};
+pub use connection::Connection;
 pub use error::{Error, Fault, Refusal, Refused, Wait};
 pub use iwarp_ddp as ddp;
 pub use iwarp_mpa as mpa;
 pub use scratch::Scratch;
+pub use status::{Counters, State};
 pub use work::{Completion, Kind, Operation, Outcome, ReceiveSource, Received, Work};

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Completion, ConnectionId, Kind, Memory, Outcome};
+use crate::{Completion, ConnectionId, Kind, Memory, Outcome, Result};
 
 /// The completions that the application has yet to take.
 #[derive(Default)]
@@ -56,9 +56,33 @@ impl Completions {
     }
 
     /// Hands back a receive that a shared queue still held at its end.
-    pub(crate) fn push_unused(&mut self, id: u64, mut memory: Memory) {
+    pub(crate) fn push_unused(&mut self, id: u64, memory: Memory) {
+        self.push_unclaimed(id, Ok(Outcome::Closed), memory);
+    }
+
+    /// Hands back, empty, a shared receive that no connection has taken.
+    pub(crate) fn push_unclaimed(&mut self, id: u64, result: Result<Outcome>, mut memory: Memory) {
         memory.set_len(0);
-        let (connection, kind, result) = (ConnectionId::NONE, Kind::Receive, Ok(Outcome::Closed));
+        let (connection, kind) = (ConnectionId::NONE, Kind::Receive);
+        self.push(
+            Completion {
+                id,
+                connection,
+                kind,
+                result,
+                memory,
+            },
+            true,
+        );
+    }
+
+    pub(crate) fn push_watch(
+        &mut self,
+        id: u64,
+        connection: ConnectionId,
+        result: Result<Outcome>,
+    ) {
+        let (kind, memory) = (Kind::Watch, Memory::None);
         self.push(
             Completion {
                 id,

@@ -1,7 +1,7 @@
 //! What the engine knows of one connection, and the watches on its life.
 
 use crate::{
-    Completion, ConnectionId, Error, Event, Kind, Memory, Outcome, Result, State, Wait,
+    ConnectionId, Error, Event, Outcome, Result, State, Wait,
     completion::Completions,
     link::{Link, Status},
 };
@@ -91,17 +91,7 @@ impl Slot {
                 Event::Established => Outcome::Done,
                 Event::Closed => Outcome::Closed,
             });
-            let (connection, kind, memory) = (self.id, Kind::Watch, Memory::None);
-            completions.push(
-                Completion {
-                    id,
-                    connection,
-                    kind,
-                    result,
-                    memory,
-                },
-                true,
-            );
+            completions.push_watch(id, self.id, result);
             false
         });
         self.watches = watches;

@@ -6,21 +6,21 @@
 
 mod helper;
 mod io;
+mod source;
 #[cfg(feature = "tokio")]
 mod tokio;
 
 use std::{
     ops::{Deref, DerefMut},
-    os::fd::AsRawFd,
     sync::Arc,
     time::Duration,
 };
 
-use mio::{Events, Poll, Registry, Token, unix::SourceFd};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use mio::{Events, Poll, Registry, Token};
+use nix::sys::eventfd::EventFd;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-pub(crate) use self::{helper::spawn_helper, io::Io};
+pub(crate) use self::{helper::spawn_helper, io::Io, source::mio_source};
 use crate::sim::Clock;
 
 /// The state that a reactor drives.
@@ -150,24 +150,6 @@ impl<S: Driven> Reactor<S> {
                 return None;
             }
         }
-    }
-
-    /// Adds this reactor to the application's own loop, or changes or ends that.
-    pub(crate) fn register(
-        &self,
-        mut apply: impl FnMut(&mut SourceFd<'_>) -> std::io::Result<()>,
-    ) -> std::io::Result<()> {
-        let mut locked = self.lock();
-        let bell = match &mut locked.bell {
-            Some(bell) => bell,
-            none => none.insert(EventFd::from_flags(
-                EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
-            )?),
-        };
-        apply(&mut SourceFd(&bell.as_raw_fd()))?;
-        // Results may be in hand already.
-        bell.write(1)?;
-        apply(&mut SourceFd(&self.epoll.as_raw_fd()))
     }
 }
 
@@ -342,25 +324,3 @@ fn collect((poll, events): &mut (Poll, Events), limit: Option<Duration>) {
         events.clear();
     }
 }
-
-/// Implements [`mio::event::Source`] for a handle with a `reactor()` method.
-macro_rules! mio_source {
-    ($(#[$doc:meta])* $handle:ty) => {
-        $(#[$doc])*
-        impl mio::event::Source for $handle {
-            fn register(&mut self, registry: &mio::Registry, token: mio::Token, _: mio::Interest) -> std::io::Result<()> {
-                self.reactor().register(|fd| registry.register(fd, token, mio::Interest::READABLE))
-            }
-
-            fn reregister(&mut self, registry: &mio::Registry, token: mio::Token, _: mio::Interest) -> std::io::Result<()> {
-                self.reactor().register(|fd| registry.reregister(fd, token, mio::Interest::READABLE))
-            }
-
-            fn deregister(&mut self, registry: &mio::Registry) -> std::io::Result<()> {
-                self.reactor().register(|fd| registry.deregister(fd))
-            }
-        }
-    };
-}
-
-pub(crate) use mio_source;

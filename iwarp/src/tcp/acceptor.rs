@@ -36,19 +36,9 @@ const ACCEPTS_PER_TURN: usize = 16;
 const BACKOFF: Duration = Duration::from_millis(100);
 
 impl Acceptor {
-    pub(crate) fn bind(
-        addresses: impl Iterator<Item = SocketAddr>,
-        config: &Config,
-    ) -> Result<(Self, SocketAddr)> {
-        let mut bound = Err(Error::Invalid("the name has no address"));
-        for address in addresses {
-            bound = listen(address, config)
-                .map_err(|cause| Error::io(format_args!("listening on {address}"), cause));
-            if bound.is_ok() {
-                break;
-            }
-        }
-        let (socket, address) = bound?;
+    pub(crate) fn bind(address: SocketAddr, config: &Config) -> Result<(Self, SocketAddr)> {
+        let (socket, address) = listen(address, config)
+            .map_err(|cause| Error::io(format_args!("listening on {address}"), cause))?;
         let acceptor = Self {
             socket,
             config: config.clone(),

@@ -21,15 +21,6 @@ pub(crate) enum Origin {
     Respond(Box<Greeted>),
 }
 
-impl Origin {
-    pub(crate) fn dial(addresses: Vec<SocketAddr>) -> Result<Self> {
-        match addresses.is_empty() {
-            true => Err(Error::Invalid("the name has no address")),
-            false => Ok(Self::Dial(addresses)),
-        }
-    }
-}
-
 /// Makes an idle connection on `queue`.
 pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> Result<Connection> {
     let shared = config

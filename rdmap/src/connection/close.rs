@@ -3,7 +3,7 @@
 use iwarp_ddp::{Region, Sink, Source};
 use iwarp_mpa::Rtr;
 
-use super::{Connection, Phase, Responder, Role};
+use super::{Connection, Phase, Responder, Role, responder::Denied};
 use crate::{
     Error, Wait,
     scratch::Spool,
@@ -86,6 +86,11 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             _ => None,
         };
         self.fail_with(error, terminate.map(Terminate::new));
+    }
+
+    #[cold]
+    pub(super) fn deny(&mut self, Denied { fault, terminate }: Denied) {
+        self.fail_with(fault.into(), Some(terminate));
     }
 
     /// Records the first failure, and queues the Terminate that reports it.

@@ -322,7 +322,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             _ => self.responder.run_atomics(&mut self.regions),
         };
         if let Err(denied) = checked {
-            self.fail_with(denied.fault.into(), Some(denied.terminate));
+            self.deny(*denied);
         }
         Ok(())
     }

@@ -6,12 +6,11 @@ use iwarp_ddp::{Region, Segmenter, Source, Stag, Table, Target};
 use iwarp_mpa::{Batch, Frame, Framer, Framing, Rtr};
 
 use super::{
-    Counters,
     responder::{Denied, Responder, Response, read_source},
     send_queue::{Expects, Progress},
 };
 use crate::{
-    Operation, Work,
+    Counters, Operation, Work,
     wire::{Address, AtomicRequest, Opcode, Queue, ReadRequest, Terminate},
 };
 

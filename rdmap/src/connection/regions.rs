@@ -35,11 +35,10 @@ enum Watch {
 impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Opens `region` to the peer, with its first byte at tagged offset `base`.
     pub fn expose(&mut self, region: R, base: u64, access: Access) -> Result<Stag, Refused<R>> {
-        let watched = Watched {
-            region,
-            watch: Watch::Unchanged,
-        };
-        let inserted = self.regions.table.insert(watched, base, access);
+        let inserted = self
+            .regions
+            .table
+            .insert(Watched::new(region), base, access);
         inserted.map_err(|watched| Refused {
             reason: Refusal::Wrap,
             buffer: watched.region,
@@ -49,11 +48,10 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Like [`expose`](Self::expose), under an STag that was issued elsewhere. Hands the region back
     /// if that is in use, or its end would wrap.
     pub fn expose_as(&mut self, stag: Stag, region: R, base: u64, access: Access) -> Result<(), R> {
-        let watch = Watch::Unchanged;
         let inserted = self
             .regions
             .table
-            .insert_as(stag, Watched { region, watch }, base, access);
+            .insert_as(stag, Watched::new(region), base, access);
         inserted.map(drop).map_err(|watched| watched.region)
     }
 
@@ -125,6 +123,15 @@ impl Watches {
         self.waiting -= 1;
         self.ended.push_back((id, outcome));
         true
+    }
+}
+
+impl<R> Watched<R> {
+    fn new(region: R) -> Self {
+        Self {
+            region,
+            watch: Watch::Unchanged,
+        }
     }
 }
 

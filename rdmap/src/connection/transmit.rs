@@ -76,7 +76,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             self.fail(Error::Refused(Refusal::NoReads));
         }
         if let Err(denied) = self.responder.run_atomics(&mut self.regions) {
-            self.fail_with(denied.fault.into(), Some(denied.terminate));
+            self.deny(*denied);
         }
         scratch.batch.clear();
         if let Some(frame) = self.outbound.startup.take() {
@@ -114,7 +114,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
         drop(batch);
         if let Err(denied) = filled {
-            self.fail_with(denied.fault.into(), Some(denied.terminate));
+            self.deny(*denied);
         }
         written
     }
