@@ -113,13 +113,13 @@ impl Config {
     /// How long to stop reading for a Send that finds no receive, before the connection is
     /// terminated. Zero behaves as hardware does. Default: 1 s. At most an hour.
     pub fn receive_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.receive_timeout = timeout;
+        self.protocol.receive_timeout = timeout.min(LONGEST);
         self
     }
 
     /// How long a close may go without progress. Default: 10 s. At most an hour.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.close_timeout = timeout;
+        self.protocol.close_timeout = timeout.min(LONGEST);
         self
     }
 
@@ -177,3 +177,29 @@ impl Default for Config {
 }
 
 const LONGEST: Duration = Duration::from_secs(3600);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The back ends add these to the time, which would panic on overflow.
+    #[test]
+    fn endless_timeouts_are_cut_to_an_hour() {
+        let Config {
+            protocol,
+            peer_timeout,
+            ..
+        } = Config::default()
+            .startup_timeout(Duration::MAX)
+            .receive_timeout(Duration::MAX)
+            .close_timeout(Duration::MAX)
+            .peer_timeout(Duration::MAX);
+        let timeouts = [
+            protocol.startup_timeout,
+            protocol.receive_timeout,
+            protocol.close_timeout,
+            peer_timeout,
+        ];
+        assert_eq!(timeouts, [Duration::from_secs(3600); 4]);
+    }
+}
