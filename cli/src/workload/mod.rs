@@ -25,7 +25,7 @@ pub trait Party {
     /// Acts on one of its completions.
     fn handle(&mut self, completion: Completion) -> Result<()>;
 
-    /// Called when there is no completion. Only Write latency needs it, to watch memory.
+    /// Called when there is no completion, to watch the time and, for Write latency, memory.
     fn idle(&mut self) -> Result<()>;
 
     /// Whether a device does all of this end's work, so that spinning would only take a core from it.
@@ -55,10 +55,8 @@ pub fn spin(party: &mut impl Party, queue: &CompletionQueue, stop: &AtomicBool) 
                 .try_for_each(|completion| party.handle(completion))?;
             continue;
         }
-        if passive {
-            if let Ok(completion) = queue.wait(std::time::Duration::from_millis(100)) {
-                party.handle(completion)?;
-            }
+        if passive && let Ok(completion) = queue.wait(NAP) {
+            party.handle(completion)?;
             continue;
         }
         party.idle()?;
@@ -79,6 +77,9 @@ pub fn cores() -> [Option<CoreId>; 2] {
         _ => [None; 2],
     }
 }
+
+/// How long a passive end sleeps between looks at its `stop` flag.
+const NAP: Duration = Duration::from_millis(100);
 
 /// The server's Sends in a throughput run: a grant of more Sends, or a verdict.
 const CREDIT: [u8; 1] = [0];
