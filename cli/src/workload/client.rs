@@ -212,7 +212,7 @@ impl Client {
             }
         }
         // Reading the clock costs as much as a small operation.
-        let look = count > 1 || self.plan.size >= 4096 || self.posted.is_multiple_of(64);
+        let look = count > 1 || self.plan.size >= 16 << 10 || self.posted.is_multiple_of(64);
         if look && Instant::now() >= self.end {
             self.stage = Stage::Draining;
             // Not an empty Read, which siw answers wrongly if it is busy sending.
