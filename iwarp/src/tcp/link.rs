@@ -245,9 +245,9 @@ impl Link for TcpLink {
         }
         if finished {
             // Closing alone would leave it registered if a forked child still shared it.
-            if let Some(socket) = self.stream.take().as_ref().and_then(Stream::socket) {
-                cx.io.deregister(socket);
-            }
+            self.stream
+                .take()
+                .inspect(|stream| stream.deregister(cx.io));
         }
         Status {
             state,

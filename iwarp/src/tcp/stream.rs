@@ -95,6 +95,10 @@ impl Stream {
         })
     }
 
+    pub(super) fn deregister(&self, io: &Io) {
+        self.socket().inspect(|socket| io.deregister(socket));
+    }
+
     pub(super) fn local_addr(&self) -> Option<SocketAddr> {
         match &self.socket {
             Socket::Tcp(socket) => socket.local_addr().ok(),

@@ -23,6 +23,11 @@ pub(super) struct Readiness {
     may_end: bool,
     /// A receive has been posted for input that is held.
     pub(super) resumable: bool,
+    /// This turn looks for input unprompted.
+    probed: bool,
+    /// How many turns in a row a spinning application has done so. At [`SPINS`] the socket leaves
+    /// epoll, which would otherwise be told of every segment, for nobody.
+    spins: u8,
     /// How many writes in a row have had the kernel keep their end back.
     corked: u8,
     /// Bytes to send before the segment size is looked up again.
@@ -40,6 +45,8 @@ const CALLS_PER_TURN: usize = 4;
 const STREAM_POSTS: usize = 16;
 const MAX_CORKED: u8 = 6;
 
+const SPINS: u8 = 64;
+
 /// A write of this size is most likely one of several.
 const BULK: usize = 128 * 1024;
 
@@ -54,6 +61,8 @@ impl Default for Readiness {
             writable: true,
             may_end: false,
             resumable: false,
+            probed: false,
+            spins: 0,
             corked: 0,
             until_mss: 0,
             mss_interval: 4096,
@@ -71,7 +80,7 @@ impl Readiness {
     /// Gives whether no event is needed besides.
     #[inline]
     pub(super) fn assume_input(&mut self, simulated: bool) -> bool {
-        (self.readable, self.may_end) = (true, true);
+        (self.readable, self.may_end, self.probed) = (true, true, true);
         self.writable |= simulated;
         self.writable
     }
@@ -83,6 +92,7 @@ impl TcpLink {
         self.stream.is_some()
             && (self.ready.resumable
                 || self.ready.corked > 0
+                || self.ready.spins == SPINS
                 || self.ready.readable && self.core.wants_input()
                 || self.ready.writable && self.core.wants_transmit())
     }
@@ -90,6 +100,7 @@ impl TcpLink {
     #[inline]
     pub(super) fn read(&mut self, cx: &mut Context<'_>) {
         self.ready.resumable = false;
+        self.follow_spinning(cx);
         if self.core.is_starved() {
             self.core.handle_input(&[], &mut cx.tcp.scratch);
         }
@@ -152,6 +163,30 @@ impl TcpLink {
                 Ok(len) => self.ready.until_mss = self.ready.until_mss.saturating_sub(len),
                 Err(cause) => self.handle_write_error(cause, cx),
             }
+        }
+    }
+
+    /// Takes the socket out of epoll while the application spins on it, and puts it back for any
+    /// other kind of turn. The link is busy meanwhile, so there is one before anybody sleeps.
+    #[inline]
+    fn follow_spinning(&mut self, cx: &mut Context<'_>) {
+        let spinning =
+            std::mem::take(&mut self.ready.probed) && cx.io.spinning && self.ready.writable;
+        let spins = if spinning && self.dial.is_none() {
+            SPINS.min(self.ready.spins + 1)
+        } else {
+            0
+        };
+        let was_out = std::mem::replace(&mut self.ready.spins, spins) == SPINS;
+        match (&self.stream, was_out, spins == SPINS) {
+            (Some(stream), false, true) => stream.deregister(cx.io),
+            (Some(stream), true, false) => {
+                // Epoll reports whatever is ready as it is added.
+                if let Err(cause) = stream.register(cx.io, cx.token) {
+                    self.handle_end(Some(cause), cx);
+                }
+            }
+            _ => {}
         }
     }
 
