@@ -1,6 +1,8 @@
-use std::io::IoSlice;
+use std::{io::IoSlice, ops::Range};
 
 use arrayvec::ArrayVec;
+
+use crate::{crc, framing::CRC_LEN};
 
 /// The bytes of one gathered write: framing copied into a buffer, and large payloads borrowed.
 #[derive(Debug)]
@@ -9,16 +11,20 @@ pub struct Batch<'a> {
     /// Each payload with the offset in `copied` at which it belongs.
     borrowed: ArrayVec<(usize, &'a [u8]), MAX_BORROWED>,
     borrowed_len: usize,
+    /// What the CRCs that are still blank cover, in `copied`.
+    unsealed: ArrayVec<Range<usize>, MAX_UNSEALED>,
 }
 
 impl<'a> Batch<'a> {
-    /// A batch that starts with what `buffer` holds, and appends to it.
+    /// A batch that starts with what `buffer` holds, and appends to it. The bytes there are final
+    /// once the batch is dropped.
     #[inline]
     pub fn new(buffer: &'a mut Vec<u8>) -> Self {
         Self {
             copied: buffer,
             borrowed: ArrayVec::new(),
             borrowed_len: 0,
+            unsealed: ArrayVec::new(),
         }
     }
 
@@ -41,7 +47,8 @@ impl<'a> Batch<'a> {
 
     /// Calls `f` with the bytes in stream order.
     #[inline]
-    pub fn with_slices<T>(&self, f: impl FnOnce(&[IoSlice<'_>]) -> T) -> T {
+    pub fn with_slices<T>(&mut self, f: impl FnOnce(&[IoSlice<'_>]) -> T) -> T {
+        self.seal();
         if self.borrowed.is_empty() {
             return f(&[IoSlice::new(self.copied)]);
         }
@@ -56,6 +63,25 @@ impl<'a> Batch<'a> {
         f(&slices)
     }
 
+    /// Has the CRC of `covered` put behind it. Bytes that were written a moment ago are slow to read
+    /// back, so short FPDUs wait for a few more.
+    #[inline]
+    pub(crate) fn seal_later(&mut self, covered: Range<usize>) {
+        let long = covered.len() >= BORROW_FROM;
+        self.unsealed.push(covered);
+        if long || self.unsealed.is_full() {
+            self.seal();
+        }
+    }
+
+    #[inline]
+    fn seal(&mut self) {
+        for covered in self.unsealed.drain(..) {
+            let crc = crc::checksum(&self.copied[covered.clone()]);
+            self.copied[covered.end..][..CRC_LEN].copy_from_slice(&crc.to_le_bytes());
+        }
+    }
+
     /// Adds `bytes`, by reference where that is the cheaper way.
     #[inline]
     pub(crate) fn push(&mut self, bytes: &'a [u8]) {
@@ -66,6 +92,14 @@ impl<'a> Batch<'a> {
         self.borrowed_len += bytes.len();
     }
 }
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        self.seal();
+    }
+}
+
+const MAX_UNSEALED: usize = 16;
 
 /// Below this, a copy costs less than two more `iovec`s and a CRC taken in pieces.
 pub(crate) const BORROW_FROM: usize = 2048;

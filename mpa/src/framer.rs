@@ -2,7 +2,7 @@ use crate::{
     Batch, Framing, MARKER_INTERVAL,
     batch::BORROW_FROM,
     crc,
-    framing::{MARKER_LEN, pad_len, until_marker},
+    framing::{CRC_LEN, MARKER_LEN, pad_len, until_marker},
 };
 
 /// Turns the ULPDUs of one direction into FPDUs (RFC 5044 section 4).
@@ -39,7 +39,7 @@ impl Framer {
     {
         let len = ulpdu_len(header, payload.clone());
         if self.framing.markers || usize::from(len) < BORROW_FROM {
-            return self.copy(batch.copied, len, header, payload);
+            return self.copy(batch, len, header, payload);
         }
         let start = batch.copied.len();
         batch.copied.extend_from_slice(&len.to_be_bytes());
@@ -68,17 +68,18 @@ impl Framer {
         P: IntoIterator<Item = &'p [u8]> + Clone,
     {
         let len = ulpdu_len(header, payload.clone());
-        self.copy(batch.copied, len, header, payload);
+        self.copy(batch, len, header, payload);
     }
 
     #[inline]
     fn copy<'p>(
         &mut self,
-        out: &mut Vec<u8>,
+        batch: &mut Batch<'_>,
         len: u16,
         header: &[u8],
         payload: impl IntoIterator<Item = &'p [u8]>,
     ) {
+        let out = &mut *batch.copied;
         let start = out.len();
         // Pointers measure back to the length field, so one that opens the FPDU reads zero.
         self.mark(out, start);
@@ -93,12 +94,11 @@ impl Framer {
         }
         // Section 4.4: a marker between pad and CRC is covered by that CRC.
         self.mark(out, origin);
-        let crc = if self.framing.crc {
-            crc::checksum(&out[start..])
-        } else {
-            0
-        };
-        self.put(out, origin, &crc.to_le_bytes());
+        let covered = start..out.len();
+        self.put(out, origin, &[0; CRC_LEN]);
+        if self.framing.crc {
+            batch.seal_later(covered);
+        }
     }
 
     #[inline(always)]
@@ -110,8 +110,17 @@ impl Framer {
     }
 
     fn put_marked(&mut self, out: &mut Vec<u8>, origin: usize, mut bytes: &[u8]) {
+        const RUN: usize = MARKER_INTERVAL - MARKER_LEN;
         while !bytes.is_empty() {
             self.mark(out, origin);
+            // Whole runs are most of a long payload, and a copy of known length is quicker.
+            if let (MARKER_LEN, Some((run, rest))) =
+                (self.position, bytes.split_first_chunk::<RUN>())
+            {
+                out.extend_from_slice(run);
+                (self.position, bytes) = (0, rest);
+                continue;
+            }
             let (run, rest) = bytes.split_at(bytes.len().min(until_marker(self.position)));
             out.extend_from_slice(run);
             self.position = (self.position + run.len()) % MARKER_INTERVAL;

@@ -18,8 +18,8 @@ pub struct Server {
     rally: Option<Rally>,
     /// The latest Send, held back from the receive queue to be checked at the end.
     latest: Option<Buffer>,
-    /// Sends taken since the last credit.
-    taken: usize,
+    /// Sends to take before the next credit.
+    until_grant: usize,
     verdict: Option<bool>,
     closed: bool,
     stopped: bool,
@@ -58,7 +58,7 @@ impl Server {
             remote,
             rally: (plan.latency && plan.op == Op::Write).then(|| Rally::new(plan.size)),
             latest: None,
-            taken: 0,
+            until_grant: plan.grant(),
             verdict: None,
             closed: false,
             stopped: false,
@@ -103,9 +103,9 @@ impl Server {
         if let Some(older) = self.latest.replace(message) {
             self.connection.receive(0, older)?;
         }
-        self.taken += 1;
-        if self.taken == self.plan.grant() {
-            self.taken = 0;
+        self.until_grant -= 1;
+        if self.until_grant == 0 {
+            self.until_grant = self.plan.grant();
             self.connection
                 .post_all([Work::send(0, &CREDIT).unsignalled()])?;
         }
