@@ -93,7 +93,7 @@ impl Client {
         };
         let region = outgoing.expose(Buffer::zeroed(len), Access::WRITE)?;
         let (receives, len) = if plan.latency && plan.op == Op::Send {
-            (1, plan.size)
+            (2, plan.size)
         } else {
             (8, 0)
         };
@@ -230,13 +230,14 @@ impl Client {
 
     /// Ends a timed operation, and starts another if there is time.
     fn finish_lap(&mut self) -> Result<()> {
-        let now = Instant::now();
-        let lap = now - std::mem::replace(&mut self.lap, now);
-        if now < self.end {
+        if self.lap < self.end {
             self.serve()?
         } else {
             self.ask_for_verdict()?
         }
+        // Read while the next is on its way. One reading to the next is still one whole trip.
+        let now = Instant::now();
+        let lap = now - std::mem::replace(&mut self.lap, now);
         Ok(self.laps.record(lap.as_nanos() as u64)?)
     }
 
@@ -251,15 +252,17 @@ impl Client {
             !self.plan.latency && message[..] == CREDIT,
             message[..] == GOOD,
         );
-        let last = echo && Instant::now() >= self.end;
+        let last = echo && self.lap >= self.end;
         ensure!(
             !last || message[..] == self.data[..],
             "the data that came from the server is wrong"
         );
-        self.connection.receive(CONTROL, message)?;
         if echo {
-            return self.finish_lap();
+            // The other receive takes the answer, so this one need not hold up the Send.
+            self.finish_lap()?;
+            return Ok(self.connection.receive(CONTROL, message)?);
         }
+        self.connection.receive(CONTROL, message)?;
         if credit {
             self.credits = self.credits.saturating_add(self.plan.grant());
             return self.refill();
