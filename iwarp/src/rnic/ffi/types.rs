@@ -2,7 +2,6 @@
 //!
 //! A `prefix` is the start of a structure that only the libraries allocate. A field whose name
 //! begins with an underscore stands for members that are not used here.
-#![allow(non_camel_case_types)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
