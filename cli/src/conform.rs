@@ -18,6 +18,8 @@ use iwarp_conformance::suite::{
 };
 use serde_json::json;
 
+use crate::interrupt;
+
 /// Test an iWARP implementation against the RFCs, a rule at a time
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -27,7 +29,7 @@ Examples:
   iwarp conform --listen 0.0.0.0:7174  An initiator that runs `rping -c` in a loop
   iwarp conform --list early 5044/4.3  The cases with that name or in that section
 
-The exit status is 1 if a MUST fails unexpectedly, or if the target dies or hangs.")]
+The exit status is 1 if a MUST fails unexpectedly, if the target dies or hangs, or on Ctrl-C.")]
 pub(crate) struct Arguments {
     /// Run only these cases: part of a name, or a section such as 5044 or 5044/7.1
     #[arg(value_name = "CASE")]
@@ -77,11 +79,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     // A path that cannot be written is better found before the run than after it.
     let create = |path| File::create(path).with_context(|| format!("creating {path:?}"));
     let junit = arguments.junit.as_ref().map(create).transpose()?;
+    interrupt::catch()?;
     let target = target(arguments)?;
     let options = Options {
         timeout: arguments.timeout,
         jobs: arguments.jobs.into(),
         disruptive: arguments.disruptive,
+        interrupted: interrupt::happened,
         ..Options::default()
     };
 
@@ -132,7 +136,7 @@ fn target(arguments: &Arguments) -> Result<Target> {
     if let Some(address) = &arguments.connect {
         let found = address.to_socket_addrs();
         return Ok(Target::responder(
-            found.with_context(|| format!("resolving {address:?}"))?,
+            found.with_context(|| format!("resolving {address:?} as HOST:PORT"))?,
         ));
     }
     let Some(address) = &arguments.listen else {

@@ -3,13 +3,15 @@
 use std::{
     cell::RefCell,
     fs::File,
-    io::{self, BufWriter, IsTerminal, Read, Write},
+    io::{self, BufWriter, ErrorKind, IsTerminal, Read, Write},
     path::PathBuf,
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use iwarp_conformance::decode::{Error, Event, Kind, decode};
+
+use crate::interrupt;
 
 /// Print and check the iWARP connections in a pcap or pcapng capture
 #[derive(clap::Args)]
@@ -44,6 +46,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
         let file = File::open(path).with_context(|| format!("opening {path:?}"))?;
         (format!("{path:?}"), Box::new(file))
     };
+    interrupt::catch()?;
     let output = RefCell::new(BufWriter::with_capacity(64 << 10, io::stdout().lock()));
     let input = Flushing {
         input,
@@ -53,16 +56,24 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let result = decode(input, |event| {
         print(&mut *output.borrow_mut(), event, arguments)
     });
-    output.borrow_mut().flush()?;
-    let summary = match result {
+    let flushed = output.borrow_mut().flush();
+    let summary = match flushed.map_err(Error::Write).and(result) {
+        // A reader that has had enough must not turn an unfinished check into a success.
+        Err(Error::Write(error)) if arguments.check && error.kind() == ErrorKind::BrokenPipe => {
+            bail!("the output was closed before the check was complete")
+        }
         Err(Error::Write(error)) => return Err(error.into()),
         result => result.context(name)?,
     };
-    writeln!(io::stderr(), "{summary}")?;
-    Ok(match arguments.check && summary.violations > 0 {
-        true => ExitCode::from(3),
-        false => ExitCode::SUCCESS,
-    })
+    _ = writeln!(io::stderr(), "{summary}");
+    if arguments.check && summary.violations > 0 {
+        return Ok(ExitCode::from(3));
+    }
+    ensure!(
+        !(arguments.check && interrupt::happened()),
+        "interrupted before the check was complete"
+    );
+    Ok(ExitCode::SUCCESS)
 }
 
 fn print(output: &mut impl Write, event: &Event, arguments: &Arguments) -> io::Result<()> {
@@ -77,6 +88,7 @@ fn print(output: &mut impl Write, event: &Event, arguments: &Arguments) -> io::R
 }
 
 /// Flushes the output before each read, which may block: a live capture shows at once.
+/// An interrupt ends the input.
 struct Flushing<'a, W> {
     input: Box<dyn Read>,
     output: &'a RefCell<W>,
@@ -85,6 +97,9 @@ struct Flushing<'a, W> {
 impl<W: Write> Read for Flushing<'_, W> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.output.borrow_mut().flush()?;
+        if interrupt::happened() {
+            return Ok(0);
+        }
         self.input.read(buffer)
     }
 }

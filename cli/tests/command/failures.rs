@@ -1,6 +1,10 @@
 //! Each failure is one line that names the cause, and a non-zero exit.
 
-use std::net::TcpListener;
+use std::{
+    io,
+    net::TcpListener,
+    process::{Command, Stdio},
+};
 
 use iwarp_conformance::peer::{self, Frame, FrameKind, Peer, Segment, Terminate, TerminateCode};
 use socket2::{Domain, Socket, Type};
@@ -114,6 +118,7 @@ fn bad_options() {
     for (arguments, cause) in [
         ("pong", "pong"),
         ("ping --fast", "--fast"),
+        ("ping --cuont 1", "'--count'"),
         ("ping -s -c", "cannot be used with"),
         ("ping -P", "--server"),
         ("ping -S 25", "26 to 65535"),
@@ -139,6 +144,21 @@ fn a_closed_pipe_is_no_failure() {
     for arguments in ["--help", "completions bash", "ping", "perf --seconds 0.01"] {
         Running::unheard(arguments).succeed();
     }
+}
+
+#[test]
+fn a_closed_pipe_does_not_pass_a_check() {
+    Running::unheard("decode --check tests/fixtures/terminate.pcapng").fail(1, "closed");
+}
+
+#[test]
+fn a_closed_log_is_no_failure() {
+    let status = Command::new(env!("CARGO_BIN_EXE_iwarp"))
+        .args(["ping", "--log", "debug"])
+        .stdout(Stdio::null())
+        .stderr(io::pipe().unwrap().1)
+        .status();
+    assert_eq!(status.unwrap().code(), Some(0));
 }
 
 /// A client, and the scripted peer that it has connected to.

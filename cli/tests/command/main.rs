@@ -1,6 +1,7 @@
 //! The `iwarp` command on loopback, as a user runs it.
 
 mod failures;
+mod interrupts;
 mod perf;
 mod ping;
 mod running;

@@ -125,7 +125,7 @@ impl Stack {
         if role == Role::Initiator {
             let listener = local(TcpListener::bind(LOOPBACK))?;
             local(ulp.initiate(local(listener.local_addr())?))?;
-            return local(target::accept(&listener, ulp.timeout, || false));
+            return local(target::accept(&listener, ulp.timeout, || false, || false));
         }
         if let Some(address) = &self.listener {
             return local(TcpStream::connect(**address));

@@ -13,7 +13,7 @@ use super::{Case, Level};
 pub struct Report {
     /// One for each case, in the order in which the cases were given.
     pub outcomes: Vec<Outcome>,
-    /// What became of the target, if it could not be reached, died or hung.
+    /// Why the run ended early: the target could not be reached, died or hung, or an interrupt came.
     pub lost: Option<String>,
 }
 

@@ -31,6 +31,9 @@ pub struct Options {
     pub jobs: usize,
     /// Whether a foreign target gets the cases with malformed lengths. Default: no.
     pub disruptive: bool,
+    /// Once this is true, no more connections are made, and the run ends as [`Report::lost`].
+    /// Default: never.
+    pub interrupted: fn() -> bool,
 }
 
 /// Runs those of `cases` whose role the target plays. `progress` hears of each as it ends.
@@ -79,6 +82,7 @@ impl Default for Options {
             startup_limit: Duration::from_secs(65),
             jobs: 16,
             disruptive: false,
+            interrupted: || false,
         }
     }
 }
@@ -116,8 +120,11 @@ impl Run<'_> {
         }
     }
 
-    /// Fails once the target has died or hung.
+    /// Fails once the target has died or hung, or the run is interrupted.
     pub(super) fn alive(&self) -> Check {
+        if (self.options.interrupted)() {
+            self.lost.get_or_init(|| "interrupted".to_owned());
+        }
         let stop = |why| Err(Stop::Inconclusive(format!("not run: {why}")));
         self.lost.get().map_or(Ok(()), stop)
     }

@@ -108,6 +108,7 @@ pub(super) fn accept(
     listener: &TcpListener,
     patience: Duration,
     busy: impl Fn() -> bool,
+    interrupted: fn() -> bool,
 ) -> Result<TcpStream, String> {
     let failed = |error: io::Error| format!("accepting a connection: {error}");
     // On Linux the read timeout bounds `accept` too.
@@ -121,7 +122,9 @@ pub(super) fn accept(
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(failed(error)),
         }
-        if busy() {
+        if interrupted() {
+            return Err(failed(ErrorKind::Interrupted.into()));
+        } else if busy() {
             start = Instant::now();
         } else if start.elapsed() >= patience {
             return Err(format!("no initiator connected for {patience:.0?}"));

@@ -103,10 +103,14 @@ impl<'a> Trial<'a> {
                     true => 3 * options.timeout,
                     false => options.startup_limit,
                 };
-                target::accept(listener, patience, || open.load(Ordering::Relaxed) > 0)
+                let busy = || open.load(Ordering::Relaxed) > 0;
+                target::accept(listener, patience, busy, options.interrupted)
             }
         };
-        let stream = stream.map_err(|cause| self.run.lose("has died", &cause))?;
+        let stream = stream.or_else(|cause| {
+            self.run.alive()?;
+            Err(self.run.lose("has died", &cause))
+        })?;
         self.run.met.store(true, Ordering::Relaxed);
         let peer = Peer::new(stream).and_then(|it| it.tap(&self.tap, self.role == Role::Responder));
         let peer = peer.map_err(|error| Stop::Inconclusive(Error::Io(error).to_string()))?;
