@@ -49,6 +49,11 @@ pub use tcp::Reclaimed;
 pub use work::Work;
 
 /// Compiles the code of the guide. The file is a link, so that it goes into the package.
-#[cfg(all(doctest, feature = "pcap"))]
+#[cfg(all(doctest, feature = "pcap", feature = "tokio"))]
 #[doc = include_str!("guide.md")]
 mod guide {}
+
+/// Compiles the code of the repository's README, which is linked in the same way.
+#[cfg(doctest)]
+#[doc = include_str!("overview.md")]
+mod overview {}
