@@ -8,9 +8,11 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     ptr::{self, NonNull},
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
-use nix::libc::{EIO, ENODEV};
+use nix::libc::{EBUSY, EIO, ENODEV};
 
 use super::{cm::Id, device::Rnic, ffi::*};
 
@@ -59,6 +61,10 @@ const POLL_BATCH: usize = 16;
 
 /// The inline sizes to try, since no query tells: siw's limit, the X722's, and none.
 const INLINE_SIZES: [u32; 3] = [80, 48, 0];
+
+/// How long a device may take over a reset, and how often it is asked meanwhile.
+const RESET_TIME: Duration = Duration::from_secs(60);
+const RESET_POLL: Duration = Duration::from_millis(10);
 
 macro_rules! thread_safe {
     ($($type:ty),*) => {$(
@@ -120,9 +126,10 @@ impl Drop for Pd {
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        // SAFETY: it is live.
-        let result = unsafe { (self.pd.device.library.ibv_dereg_mr)(self.raw.as_ptr()) };
-        require_released("a registration", result);
+        // SAFETY: it is live until the call succeeds.
+        require_released("a registration", || unsafe {
+            (self.pd.device.library.ibv_dereg_mr)(self.raw.as_ptr())
+        });
     }
 }
 
@@ -238,8 +245,9 @@ impl Srq {
 impl Drop for Srq {
     fn drop(&mut self) {
         // SAFETY: its queue pairs hold it, and so have gone.
-        let result = unsafe { (self.pd.device.library.ibv_destroy_srq)(self.raw.as_ptr()) };
-        require_released("a shared receive queue", result);
+        require_released("a shared receive queue", || unsafe {
+            (self.pd.device.library.ibv_destroy_srq)(self.raw.as_ptr())
+        });
     }
 }
 
@@ -349,21 +357,57 @@ impl Drop for Qp {
     fn drop(&mut self) {
         self.pd.device.unwatch(self.number());
         // SAFETY: this is what `rdma_destroy_qp` does, but that hides the result.
-        let result = unsafe {
+        require_released("a queue pair", || unsafe {
             (*self.id.as_ptr()).qp = ptr::null_mut();
             (self.id.library().ibv_destroy_qp)(self.raw.as_ptr())
-        };
-        require_released("a queue pair", result);
+        });
     }
 }
 
 /// Memory is about to go back to safe code, so there is no way on if the device may still write it.
-/// A device that has been removed or reset cannot.
-fn require_released(what: &str, result: c_int) {
-    if let Err(error) = by_result(result)
-        && !matches!(error.raw_os_error(), Some(EIO | ENODEV))
-    {
+fn require_released(what: &str, destroy: impl FnMut() -> c_int) {
+    if let Err(error) = release(destroy, RESET_TIME) {
         eprintln!("iwarp: the RDMA device will not release {what}: {error}");
         std::process::abort();
+    }
+}
+
+/// Calls `destroy` until the device has let go, as one that has been removed or reset has. irdma is
+/// busy from the start of a reset until the kernel has taken the device away.
+fn release(mut destroy: impl FnMut() -> c_int, patience: Duration) -> io::Result<()> {
+    let mut first_refusal = None;
+    while let Err(error) = by_result(destroy()) {
+        match error.raw_os_error() {
+            Some(EIO | ENODEV) => break,
+            Some(EBUSY) if first_refusal.get_or_insert_with(Instant::now).elapsed() < patience => {
+                thread::sleep(RESET_POLL);
+            }
+            _ => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::libc::EINVAL;
+
+    use super::*;
+
+    #[test]
+    fn a_release_waits_out_a_reset() {
+        for end in [0, EIO, ENODEV] {
+            let mut results = [EBUSY, EBUSY, end].into_iter();
+            release(|| results.next().unwrap(), RESET_TIME).unwrap();
+            assert_eq!(results.next(), None);
+        }
+    }
+
+    #[test]
+    fn a_release_fails_if_a_live_device_refuses() {
+        for (result, patience) in [(EBUSY, RESET_POLL), (EINVAL, Duration::MAX)] {
+            let error = release(|| result, patience).unwrap_err();
+            assert_eq!(error.raw_os_error(), Some(result));
+        }
     }
 }
