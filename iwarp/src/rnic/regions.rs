@@ -1,7 +1,10 @@
 //! Memory that is exposed through a device: one registration for each region, of just its range.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::{
+    ffi::{c_int, c_long},
+    io,
+};
 
 use iwarp_rdmap::{
     ddp::{self, AccessError},
@@ -16,7 +19,7 @@ use super::{
     sends::{flag, require},
     verbs::Mr,
 };
-use crate::{Access, Buffer, PostError, RemoteBuffer, Result, Stag, memory::Region};
+use crate::{Access, Buffer, Error, PostError, RemoteBuffer, Result, Stag, memory::Region};
 
 #[derive(Default)]
 pub(super) struct Regions(FxHashMap<Stag, Entry>);
@@ -30,6 +33,9 @@ struct Entry {
     remote: RemoteBuffer,
     access: Access,
 }
+
+const MEMBARRIER_CMD_QUERY: c_int = 0;
+const MEMBARRIER_CMD_GLOBAL: c_int = 1;
 
 impl Regions {
     pub(super) fn expose(
@@ -50,6 +56,7 @@ impl Regions {
         let atomics = domain.pd.device.capabilities.atomics || !access.contains(Access::ATOMIC);
         // SAFETY: the entry holds the region for longer than the registration, and never lends it.
         let registration = match require(atomics, "atomics")
+            .and_then(|()| check_revocable(domain.pd.device.driver, access))
             .and_then(|()| unsafe { domain.register(bytes, rights) })
         {
             Ok(registration) => registration,
@@ -80,7 +87,7 @@ impl Regions {
     pub(super) fn revoke(&mut self, stag: Stag, driver: Option<Driver>) -> Option<Region> {
         let mut entry = self.0.remove(&stag)?;
         entry.registration = None;
-        if driver == Some(Driver::Siw) && is_writable(entry.access) {
+        if driver.is_some_and(|driver| outlasts_deregistration(driver, entry.access)) {
             await_softirqs();
         }
         Some(entry.region)
@@ -138,12 +145,41 @@ fn is_writable(access: Access) -> bool {
     access.intersects(Access::WRITE | Access::ATOMIC)
 }
 
-/// Deregistering on siw does not wait for a copy that has passed its check. siw copies with
-/// preemption off, so an RCU grace period, which this call waits for, outlasts any such copy.
-fn await_softirqs() {
-    const MEMBARRIER_CMD_GLOBAL: c_int = 1;
-    // SAFETY: it takes no pointer.
-    if unsafe { nix::libc::syscall(nix::libc::SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0, 0) } != 0 {
-        tracing::warn!("membarrier is unavailable, so siw may still be placing in revoked memory");
+/// Deregistering on siw does not wait for a copy that has passed its check.
+fn outlasts_deregistration(driver: Driver, access: Access) -> bool {
+    driver == Driver::Siw && is_writable(access)
+}
+
+/// Refuses to expose what could not be taken back safely.
+fn check_revocable(driver: Driver, access: Access) -> Result<()> {
+    if !outlasts_deregistration(driver, access) {
+        return Ok(());
     }
+    let cause = match membarrier(MEMBARRIER_CMD_QUERY) {
+        Ok(commands) if commands & c_long::from(MEMBARRIER_CMD_GLOBAL) != 0 => return Ok(()),
+        Ok(_) => io::ErrorKind::Unsupported.into(),
+        Err(cause) => cause,
+    };
+    Err(Error::io(
+        "exposing writable memory on siw, which needs membarrier (nohz_full or seccomp can bar it)",
+        cause,
+    ))
+}
+
+/// siw copies with preemption off, so an RCU grace period, which this call waits for, outlasts any
+/// copy that is under way.
+fn await_softirqs() {
+    // Only a seccomp filter that came after the exposure, or is on this thread alone, can fail it.
+    if let Err(error) = membarrier(MEMBARRIER_CMD_GLOBAL) {
+        eprintln!(
+            "iwarp: siw may still be writing revoked memory, since membarrier failed: {error}"
+        );
+        std::process::abort();
+    }
+}
+
+fn membarrier(command: c_int) -> io::Result<c_long> {
+    // SAFETY: it takes no pointer.
+    let result = unsafe { nix::libc::syscall(nix::libc::SYS_membarrier, command, 0, 0) };
+    Ok(nix::errno::Errno::result(result)?)
 }
