@@ -5,13 +5,17 @@ use std::{ffi::c_uint, io, ptr::NonNull, sync::Arc};
 
 use arrayvec::ArrayVec;
 use iwarp_rdmap::ddp::{Fill, Source};
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::{
+    libc::EFAULT,
+    sys::resource::{RLIM_INFINITY, Resource, getrlimit},
+};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{
     device::{Driver, Rnic},
     ffi::*,
+    sends::flag,
     verbs::{Mr, Pd},
 };
 use crate::{
@@ -42,7 +46,14 @@ pub(super) struct Pieces {
 
 /// Whole allocations, with local rights only, from their first post until they are freed.
 #[derive(Default)]
-struct Registrations(Mutex<FxHashMap<usize, Mr>>);
+struct Registrations(Mutex<FxHashMap<usize, (Mr, LocalKey)>>);
+
+#[derive(Clone, Copy)]
+struct LocalKey {
+    lkey: u32,
+    /// The device may write the allocation, as well as read it.
+    writable: bool,
+}
 
 const POOL_BUFFERS: usize = 32;
 
@@ -59,8 +70,10 @@ impl Domain {
     /// The payload of a Send or Write that is not inline.
     #[inline]
     pub(super) fn source(&mut self, memory: &Memory) -> Result<Pieces> {
-        if self.takes(memory) {
-            return self.pieces(memory);
+        if self.takes(memory)
+            && let Some(pieces) = self.pieces(memory, false)?
+        {
+            return Ok(pieces);
         }
         let mut copy = self.stand_in(memory.len());
         let mut fill = Fill::default();
@@ -74,10 +87,12 @@ impl Domain {
     /// The room of a receive.
     #[inline]
     pub(super) fn receive(&mut self, memory: &Memory) -> Result<Pieces> {
-        match self.takes(memory) {
-            true => self.pieces(memory),
-            false => self.room(memory.len()),
+        if self.takes(memory)
+            && let Some(pieces) = self.pieces(memory, true)?
+        {
+            return Ok(pieces);
         }
+        self.room(memory.len())
     }
 
     /// Room of the library's own.
@@ -97,20 +112,27 @@ impl Domain {
         let Some(first) = spans.next() else {
             return Ok(self.nothing());
         };
-        let stand_in = spans.next().map(|_| Buffer::zeroed(memory.len()));
-        let span = stand_in.as_ref().map_or(first, Buffer::span);
         let access = match self.pd.device.driver {
             Driver::Siw => IBV_ACCESS_LOCAL_WRITE,
             _ => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
-        // SAFETY: the caller's promise, or the order of the fields for a stand-in.
-        let sink = unsafe { self.register(span.bytes(), access) }?;
-        let list = [piece(span.bytes(), sink.lkey)].into_iter().collect();
-        Ok(Pieces {
-            list,
-            sink: Some(sink),
-            stand_in,
-        })
+        let open = |span: Span<'_>| {
+            // SAFETY: the caller's promise, or the order of the fields for a stand-in.
+            let sink = unsafe { self.register(span.bytes(), access) }?;
+            let mut pieces = Pieces::one(piece(span.bytes(), sink.lkey));
+            pieces.sink = Some(sink);
+            Ok(pieces)
+        };
+        if spans.next().is_none() {
+            match open(first) {
+                Err(error) if is_unpinnable(&error) => {}
+                result => return result,
+            }
+        }
+        let stand_in = Buffer::zeroed(memory.len());
+        let mut pieces = open(stand_in.span())?;
+        pieces.stand_in = Some(stand_in);
+        Ok(pieces)
     }
 
     /// No bytes. siw wants a piece even so, and does not look at its key. Cards would.
@@ -131,7 +153,13 @@ impl Domain {
     pub(super) unsafe fn register(&self, bytes: NonNull<[u8]>, access: c_uint) -> Result<Mr> {
         // SAFETY: the caller's promise.
         let registered = unsafe { self.pd.register(bytes, access) };
-        registered.map_err(|cause| starved(&format!("registering {} bytes", bytes.len()), cause))
+        registered.map_err(|cause| {
+            let hint = match cause.raw_os_error() {
+                Some(EFAULT) => " (Linux lets no device write to a shared mapping of a file)",
+                _ => "",
+            };
+            starved(&format!("registering {} bytes{hint}", bytes.len()), cause)
+        })
     }
 
     #[inline]
@@ -143,49 +171,57 @@ impl Domain {
         }
     }
 
+    /// Gives none if the device is to `write` memory that it may only read.
     #[inline]
-    fn pieces(&self, memory: &Memory) -> Result<Pieces> {
+    fn pieces(&self, memory: &Memory, write: bool) -> Result<Option<Pieces>> {
         let mut pieces = Pieces::default();
         for span in memory.spans() {
-            pieces.list.push(self.locate(span)?);
+            let key = self.key(span)?;
+            if write && !key.writable {
+                return Ok(None);
+            }
+            pieces.list.push(piece(span.bytes(), key.lkey));
         }
-        Ok(if pieces.list.is_empty() {
+        Ok(Some(if pieces.list.is_empty() {
             self.nothing()
         } else {
             pieces
-        })
+        }))
     }
 
     fn through(&self, stand_in: Buffer) -> Result<Pieces> {
-        let mut pieces = Pieces::one(self.locate(stand_in.span())?);
+        let span = stand_in.span();
+        let mut pieces = Pieces::one(piece(span.bytes(), self.key(span)?.lkey));
         pieces.stand_in = Some(stand_in);
         Ok(pieces)
     }
 
     #[inline]
-    fn locate(&self, span: Span<'_>) -> Result<ibv_sge> {
-        let known = self
-            .registrations
-            .0
-            .lock()
-            .get(&span.key())
-            .map(|it| it.lkey);
-        Ok(piece(
-            span.bytes(),
-            known.map_or_else(|| self.learn(span), Ok)?,
-        ))
+    fn key(&self, span: Span<'_>) -> Result<LocalKey> {
+        let known = self.registrations.0.lock().get(&span.key()).map(|it| it.1);
+        known.map_or_else(|| self.learn(span), Ok)
     }
 
     #[cold]
-    fn learn(&self, span: Span<'_>) -> Result<u32> {
+    fn learn(&self, span: Span<'_>) -> Result<LocalKey> {
         let (bytes, writable) = span.allocation();
-        // SAFETY: it has no remote rights.
-        let registration =
-            unsafe { self.register(bytes, if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 }) }?;
-        let lkey = registration.lkey;
-        self.registrations.0.lock().insert(span.key(), registration);
+        let register = |writable| {
+            // SAFETY: it has no remote rights.
+            let registration =
+                unsafe { self.register(bytes, flag(writable, IBV_ACCESS_LOCAL_WRITE)) }?;
+            let lkey = registration.lkey;
+            Ok((registration, LocalKey { lkey, writable }))
+        };
+        let (registration, key) = match register(writable) {
+            Err(error) if writable && is_unpinnable(&error) => register(false),
+            result => result,
+        }?;
+        self.registrations
+            .0
+            .lock()
+            .insert(span.key(), (registration, key));
         span.tell_when_freed(Arc::<Registrations>::downgrade(&self.registrations));
-        Ok(lkey)
+        Ok(key)
     }
 
     /// A buffer of `len` bytes. Short ones are reused, and so registered once.
@@ -261,6 +297,12 @@ pub(super) fn piece(bytes: NonNull<[u8]>, lkey: u32) -> ibv_sge {
         length: bytes.len().try_into().unwrap_or(u32::MAX),
         lkey,
     }
+}
+
+/// Whether the kernel refused to pin memory for writing, as it does where a file system must learn
+/// of each write.
+fn is_unpinnable(error: &Error) -> bool {
+    matches!(error, Error::Io { cause, .. } if cause.raw_os_error() == Some(EFAULT))
 }
 
 /// The failure of a call that pins memory, with its usual cure.
