@@ -4,8 +4,11 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
     fs,
-    net::Ipv4Addr,
+    io::{Read, Write},
+    net::{Ipv4Addr, TcpStream},
+    os::fd::AsRawFd,
     process::Command,
+    ptr::{self, NonNull},
     thread,
     time::{Duration, Instant},
 };
@@ -15,6 +18,7 @@ use iwarp::{
     Pool, Reason, ReceiveQueue, RemoteBuffer, Work, policy,
 };
 use iwarp_conformance::lab::{DEADLINE, GUEST, in_guest};
+use nix::libc;
 
 #[test]
 #[ignore = "needs the siw lab"]
@@ -317,10 +321,7 @@ fn dropping_everything_in_mid_transfer_leaves_nothing_behind() {
             near.wait(DEADLINE).unwrap().result.unwrap();
         }
         // The helpers finish in their own time.
-        let deadline = Instant::now() + DEADLINE / 2;
-        while !resources().contains("pd 0 cq 0 qp 0 cm_id 0 mr 0") {
-            assert!(Instant::now() < deadline, "{}", resources());
-        }
+        await_no_resources();
     });
 }
 
@@ -359,6 +360,199 @@ fn the_removal_of_a_device_fails_its_connections() {
         );
         assert_eq!(&region.revoke()[..], b"mine");
     });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn peers_that_withhold_the_rtr_block_no_thread_and_are_bounded() {
+    // RFC 6581 section 9: the peer-to-peer model with the Write RTR, and an IRD and ORD of 1.
+    const REQUEST: &[u8] = b"MPA ID Req Frame\x10\x02\x00\x04\x80\x01\x80\x01";
+    // An empty Write, with no CRC.
+    const RTR: &[u8] = b"\x00\x0e\xc1\x40\0\0\0\x01\0\0\0\0\0\0\0\0\0\0\0\0";
+
+    /// Sends the RTR even if the test fails: a close in its place crashes the kernel.
+    struct Peer(TcpStream);
+
+    impl Drop for Peer {
+        fn drop(&mut self) {
+            _ = self.0.write_all(RTR);
+            _ = self.0.read_to_end(&mut Vec::new());
+        }
+    }
+
+    in_guest(|| {
+        let (listener, pool) = (
+            Listener::bind((GUEST, 0), &rnic()).unwrap(),
+            Pool::new(16, 64),
+        );
+        let request = || {
+            let mut stream = TcpStream::connect(listener.local_addr()).unwrap();
+            stream.set_read_timeout(Some(DEADLINE)).unwrap();
+            stream.write_all(REQUEST).unwrap();
+            stream
+        };
+        let withhold = |_| {
+            let (mut peer, queue) = (Peer(request()), CompletionQueue::without_helper().unwrap());
+            let b = listener
+                .accept_timeout(DEADLINE)
+                .unwrap()
+                .prepare(&queue)
+                .unwrap();
+            b.receive(1, pool.take_dirty().unwrap()).unwrap();
+            let b = b.accept(&[]).unwrap();
+            peer.0.read_exact(&mut [0; REQUEST.len()]).unwrap();
+            drop((b, queue));
+            peer
+        };
+        let peers: Vec<_> = (0..16).map(withhold).collect();
+        assert_eq!(pool.available(), 0, "the device still has the receives");
+
+        let mut refused = request();
+        let refusal = thread::spawn(move || refused.read_to_end(&mut Vec::new()));
+        while !refusal.is_finished() {
+            assert!(listener.accept_timeout(Duration::from_millis(10)).is_err());
+        }
+        refusal.join().unwrap().unwrap();
+
+        drop(peers);
+        let deadline = Instant::now() + DEADLINE;
+        while pool.available() < 16 {
+            assert!(Instant::now() < deadline, "{}", resources());
+            thread::yield_now();
+        }
+        drop(withhold(0));
+        drop(listener);
+        await_no_resources();
+    });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn without_membarrier_siw_exposes_nothing_writable() {
+    in_guest(|| {
+        let queue = CompletionQueue::new().unwrap();
+        let a = Outgoing::new((GUEST, 1), &queue, &rnic()).unwrap();
+        let expose = |access| a.expose(Buffer::zeroed(8), access).map(drop);
+        expose(Access::WRITE).unwrap();
+        forbid_membarrier();
+        expose(Access::READ).unwrap();
+        let error = expose(Access::WRITE).unwrap_err().error.to_string();
+        assert!(error.contains("needs membarrier"), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn a_mapped_file_can_be_sent_and_filled() {
+    in_guest(|| {
+        // tmpfs would not do, since it need not learn of writes.
+        shell(
+            "modprobe -a crc32c_generic ext4 && cd /run && truncate -s 2M mapped.img && mkdir mapped \
+             && /sbin/mkfs.ext4 -q mapped.img && mount -o loop mapped.img mapped",
+        );
+        let path = "/run/mapped/file";
+        fs::write(path, [1; 4096]).unwrap();
+        let queue = CompletionQueue::new().unwrap();
+        let (a, b) = connect(
+            &Listener::bind((GUEST, 0), &rnic()).unwrap(),
+            &queue,
+            &rnic(),
+        );
+        let both = || {
+            let mut done = [(); 2].map(|()| queue.wait(DEADLINE).unwrap());
+            done.sort_by_key(|it| it.id);
+            done.map(|it| it.into_buffer().unwrap())
+        };
+        b.receive(2, Buffer::zeroed(4096)).unwrap();
+        a.send(1, map(path)).unwrap();
+        let [mapped, mut plain] = both();
+        assert_eq!(plain[..], [1; 4096]);
+
+        plain.fill(2);
+        a.receive(1, mapped).unwrap();
+        b.send(2, plain).unwrap();
+        let [mapped, mut plain] = both();
+        assert_eq!(fs::read(path).unwrap(), [2; 4096]);
+
+        plain.fill(3);
+        let region = b.expose(plain, Access::READ).unwrap();
+        a.read(1, mapped, region.remote()).unwrap();
+        let mapped = queue.wait(DEADLINE).unwrap().into_buffer().unwrap();
+        assert_eq!(fs::read(path).unwrap(), [3; 4096]);
+
+        let error = a
+            .expose(mapped, Access::WRITE)
+            .unwrap_err()
+            .error
+            .to_string();
+        assert!(error.contains("shared mapping of a file"), "{error}");
+        shell("umount -l /run/mapped && rmdir /run/mapped && rm /run/mapped.img");
+    });
+}
+
+/// A shared mapping of the first page of a file, which lasts as long as the process.
+#[allow(unsafe_code)]
+fn map(path: &str) -> Buffer {
+    let file = fs::File::options()
+        .read(true)
+        .write(true)
+        .open(path)
+        .unwrap();
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the mapping is new, is never unmapped, and nothing else writes the file.
+    unsafe {
+        let start = libc::mmap(
+            ptr::null_mut(),
+            4096,
+            rights,
+            libc::MAP_SHARED,
+            file.as_raw_fd(),
+            0,
+        );
+        assert_ne!(start, libc::MAP_FAILED);
+        Buffer::from_foreign(
+            NonNull::slice_from_raw_parts(NonNull::new(start.cast()).unwrap(), 4096),
+            (),
+        )
+    }
+}
+
+/// Has membarrier fail on this thread, as a sandbox might.
+#[allow(unsafe_code)]
+fn forbid_membarrier() {
+    use libc::*;
+    let step = |code: u32, jf, k| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_membarrier as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | EPERM as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
+    ];
+    let program = sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
+    // SAFETY: the program lasts for the call.
+    let result = unsafe {
+        prctl(
+            PR_SET_SECCOMP,
+            c_ulong::from(SECCOMP_MODE_FILTER),
+            &raw const program,
+        )
+    };
+    assert_eq!(result, 0);
+}
+
+fn await_no_resources() {
+    let deadline = Instant::now() + DEADLINE / 2;
+    while !resources().contains("pd 0 cq 0 qp 0 cm_id 0 mr 0") {
+        assert!(Instant::now() < deadline, "{}", resources());
+    }
 }
 
 fn patient() -> Config {
@@ -422,7 +616,7 @@ fn footprint() -> (String, usize, usize, String) {
 #[allow(unsafe_code)]
 fn heap() -> usize {
     // SAFETY: it takes no arguments.
-    let info = unsafe { nix::libc::mallinfo2() };
+    let info = unsafe { libc::mallinfo2() };
     info.uordblks + info.hblkhd
 }
 

@@ -10,6 +10,7 @@ use super::{
     cm::Id,
     device::Rnic,
     ffi::RDMA_CM_EVENT_DEVICE_REMOVAL,
+    linger,
     link::{Role, open},
     startup::{check_private_data, frame},
 };
@@ -85,6 +86,10 @@ impl Acceptor {
             match event.child {
                 Some(Ok(id)) => {
                     let Some(peer) = id.peer_addr() else { continue };
+                    if !linger::admits(peer.ip()) {
+                        tracing::warn!(%peer, "rejected a client: too many connections never sent their RTR");
+                        continue;
+                    }
                     let frame = frame(device, FrameKind::Request, event.terms);
                     return Some(Request {
                         peer,

@@ -41,6 +41,7 @@ impl RnicLink {
             cx.io.deregister(&wire.qp.cq);
             cx.io.deregister(&wire.qp.id);
         }
+        self.startup.debt = None;
         self.regions.deregister();
     }
 

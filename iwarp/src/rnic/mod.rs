@@ -11,6 +11,7 @@ mod ending;
 mod failure;
 mod ffi;
 mod inventory;
+mod linger;
 mod link;
 mod receives;
 mod regions;

@@ -3,20 +3,19 @@
 use std::{
     io,
     net::SocketAddr,
-    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use iwarp_rdmap::mpa::FrameKind;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{
     cm::{Event, Terms},
     device::{Driver, Rnic},
     failure::lost,
     ffi::*,
+    linger::Debt,
     link::{RnicLink, Role},
     sends::require,
 };
@@ -66,7 +65,9 @@ pub(super) struct Startup {
     nudge: Nudge,
     pub(super) nudges: u8,
     /// An initiator that failed has told its device to give up.
-    withdrawn: bool,
+    pub(super) withdrawn: bool,
+    /// A responder that failed is waiting for its peer.
+    pub(super) debt: Option<Debt>,
 }
 
 impl Phase {
@@ -114,6 +115,7 @@ impl Startup {
             nudge: protocol.nudge,
             nudges: 0,
             withdrawn: false,
+            debt: None,
         };
         startup.heed_peer();
         startup
@@ -223,17 +225,6 @@ impl RnicLink {
                 "the device stopped taking work, and gave no reason".into(),
             )),
         }
-    }
-
-    /// Whether a failed connection must wait for the driver's word on startup. Until then the kernel
-    /// blocks an attempt to destroy it, and its connection manager cannot take a close.
-    pub(super) fn must_linger(&mut self) -> bool {
-        if let (Some(wire), Phase::Connecting) = (&self.wire, &self.phase)
-            && !std::mem::replace(&mut self.startup.withdrawn, true)
-        {
-            wire.qp.stop();
-        }
-        matches!(self.phase, Phase::Connecting | Phase::Accepting)
     }
 
     pub(super) fn set_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
@@ -355,21 +346,6 @@ impl RnicLink {
 
     fn unreachable(&self, cause: io::Error) -> Error {
         Error::io(format_args!("connecting to {}", self.startup.peer), cause)
-    }
-}
-
-impl Drop for RnicLink {
-    /// Only a queue without a helper drops a link that is not finished.
-    fn drop(&mut self) {
-        if self.must_linger()
-            && let Some(wire) = &self.wire
-        {
-            let timeout = PollTimeout::try_from(self.startup.timeout).unwrap_or(PollTimeout::MAX);
-            _ = poll(
-                &mut [PollFd::new(wire.qp.id.as_fd(), PollFlags::POLLIN)],
-                timeout,
-            );
-        }
     }
 }
 
