@@ -81,7 +81,7 @@ pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duratio
         // Each with whether it may be readable, and writable.
         let mut ends = Vec::new();
         for (index, socket) in sockets.into_iter().enumerate() {
-            socket.set_nodelay(true)?;
+            tune(&socket)?;
             socket.set_nonblocking(true)?;
             let mut socket = mio::net::TcpStream::from_std(socket);
             poll.registry().register(
@@ -176,6 +176,13 @@ pub(crate) fn setup(duration: Duration) -> Result<f64> {
     )
 }
 
+fn tune(socket: &TcpStream) -> io::Result<()> {
+    if socket.local_addr()?.ip().is_loopback() {
+        socket2::SockRef::from(socket).set_tcp_congestion(b"reno")?;
+    }
+    socket.set_nodelay(true)
+}
+
 fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
     let listener = TcpListener::bind(address)?;
     let address = listener.local_addr()?;
@@ -192,7 +199,7 @@ enum Socket {
 
 impl Socket {
     fn new(socket: TcpStream, style: Style) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
+        tune(&socket)?;
         socket.set_nonblocking(style != Style::Blocking)?;
         Ok(match style {
             Style::Polling | Style::Blocking => Self::Std(socket),

@@ -49,17 +49,21 @@ impl Stream {
             .set_nonblocking(true)
             .and_then(|()| tune(SockRef::from(&socket), config.peer_timeout))
             .and_then(|()| socket.peer_addr());
-        Ok(Self::tcp(
-            socket,
-            peer.map_err(|cause| Error::io("taking over the TCP stream", cause))?,
-        ))
+        let peer = peer.map_err(|cause| Error::io("taking over the TCP stream", cause))?;
+        Ok(Self::new(peer, Socket::Tcp(socket)))
     }
 
     pub(crate) fn simulated(transport: Box<dyn Transport>) -> Self {
         Self::new(transport.addresses().1, Socket::Simulated(transport))
     }
 
+    /// Wraps a socket of the library's own making.
     pub(super) fn tcp(socket: TcpStream, peer: SocketAddr) -> Self {
+        // Loopback has no congestion, and a pacing algorithm such as BBR can fall to one segment
+        // for each timer interrupt there. Reno does not pace, and any user may choose it.
+        if peer.ip().to_canonical().is_loopback() {
+            _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
+        }
         Self::new(peer, Socket::Tcp(socket))
     }
 
