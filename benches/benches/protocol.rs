@@ -11,27 +11,9 @@ use iwarp_rdmap::{
 
 const SIZES: [usize; 3] = [64, 1428, 64_000];
 const FRAMINGS: [(&str, Framing); 3] = [
-    (
-        "plain",
-        Framing {
-            markers: false,
-            crc: false,
-        },
-    ),
-    (
-        "crc",
-        Framing {
-            markers: false,
-            crc: true,
-        },
-    ),
-    (
-        "crc and markers",
-        Framing {
-            markers: true,
-            crc: true,
-        },
-    ),
+    ("plain", Framing { markers: false, crc: false }),
+    ("crc", Framing { markers: false, crc: true }),
+    ("crc and markers", Framing { markers: true, crc: true }),
 ];
 
 fn framing(criterion: &mut Criterion) {
@@ -53,12 +35,7 @@ fn framing(criterion: &mut Criterion) {
             group.bench_function(BenchmarkId::new("deframe", size), |bencher| {
                 let deframer = Deframer::new(framing);
                 bencher.iter(|| {
-                    deframer
-                        .peek(black_box(&wire), &mut scratch)
-                        .unwrap()
-                        .unwrap()
-                        .ulpdu
-                        .len()
+                    deframer.peek(black_box(&wire), &mut scratch).unwrap().unwrap().ulpdu.len()
                 });
             });
         }
@@ -76,21 +53,15 @@ fn placement(criterion: &mut Criterion) {
     }
     for count in [10, 1_000_000] {
         let mut table = Table::new([1; 16]);
-        let stags: Vec<_> = (0..count)
-            .map(|_| table.insert(vec![0], 0, Access::WRITE).unwrap())
-            .collect();
-        for (name, stags) in [
-            ("the same STag among", &stags[..1]),
-            ("each STag in turn among", &stags),
-        ] {
+        let stags: Vec<_> =
+            (0..count).map(|_| table.insert(vec![0], 0, Access::WRITE).unwrap()).collect();
+        for (name, stags) in
+            [("the same STag among", &stags[..1]), ("each STag in turn among", &stags)]
+        {
             let mut stags = stags.iter().cycle();
             group.bench_function(BenchmarkId::new(name, count), |bencher| {
-                bencher.iter(|| {
-                    table
-                        .resolve(*stags.next().unwrap(), 0, 1, Access::WRITE)
-                        .unwrap()
-                        .1
-                });
+                bencher
+                    .iter(|| table.resolve(*stags.next().unwrap(), 0, 1, Access::WRITE).unwrap().1);
             });
         }
     }

@@ -34,10 +34,8 @@ pub(crate) fn stream(
             Ok(())
         },
         |address| {
-            let (mut socket, data) = (
-                Socket::new(TcpStream::connect(address)?, style)?,
-                vec![1; size],
-            );
+            let (mut socket, data) =
+                (Socket::new(TcpStream::connect(address)?, style)?, vec![1; size]);
             let (start, mut sent) = (Instant::now(), 0);
             while start.elapsed() < duration {
                 socket.write_all(&data)?;
@@ -62,10 +60,8 @@ pub(crate) fn round_trip(style: Style, size: usize, duration: Duration) -> Resul
             Ok(())
         },
         |address| {
-            let (mut socket, mut buffer) = (
-                Socket::new(TcpStream::connect(address)?, style)?,
-                vec![1; size],
-            );
+            let (mut socket, mut buffer) =
+                (Socket::new(TcpStream::connect(address)?, style)?, vec![1; size]);
             time(duration, || {
                 socket.write_all(&buffer)?;
                 Ok(socket.read_exact(&mut buffer)?)
@@ -99,14 +95,9 @@ pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duratio
                 let end = &mut ends[event.token().0];
                 (end.1, end.2) = (end.1 || event.is_readable(), end.2 || event.is_writable());
             }
-            let over = if sends {
-                start.elapsed() >= duration
-            } else {
-                open == 0
-            };
+            let over = if sends { start.elapsed() >= duration } else { open == 0 };
             if over && !std::mem::replace(&mut shut, true) {
-                ends.iter()
-                    .try_for_each(|end| end.0.shutdown(Shutdown::Write))?;
+                ends.iter().try_for_each(|end| end.0.shutdown(Shutdown::Write))?;
             }
             for (socket, readable, writable) in &mut ends {
                 if *readable {

@@ -22,18 +22,11 @@ const DEPTH: usize = 16;
 const GOODBYE: &str = "goodbye";
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
-    let blocking = |run| Run {
-        style: Style::Blocking,
-        ..run
-    };
+    let blocking = |run| Run { style: Style::Blocking, ..run };
     let sends = blocking(Run::throughput(Op::Send, 64, 128));
     for (name, streams, goal) in [
         ("64 B messages on one stream", 1, Goal::AtLeast(0.7)),
-        (
-            "64 B messages on 10,000 streams in turn",
-            10_000,
-            Goal::None,
-        ),
+        ("64 B messages on 10,000 streams in turn", 10_000, Goal::None),
     ] {
         bench.compare(
             (name, "64 B Send, depth 128"),

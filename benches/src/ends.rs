@@ -40,18 +40,9 @@ impl Network {
             )
         };
         let namespaces = [namespace()?, namespace()?];
-        let far = format!(
-            "/proc/{}/fd/{}",
-            std::process::id(),
-            namespaces[1].as_raw_fd()
-        );
-        let network = Self {
-            namespaces: Some(namespaces),
-        };
-        network.ip(
-            0,
-            &format!("link add end0 type veth peer name end1 netns {far}"),
-        )?;
+        let far = format!("/proc/{}/fd/{}", std::process::id(), namespaces[1].as_raw_fd());
+        let network = Self { namespaces: Some(namespaces) };
+        network.ip(0, &format!("link add end0 type veth peer name end1 netns {far}"))?;
         for (end, address) in ADDRESSES.iter().enumerate() {
             network.ip(end, &format!("address add {address}/24 dev end{end}"))?;
             network.ip(end, &format!("link set end{end} mtu {mtu} up"))?;
@@ -66,11 +57,8 @@ impl Network {
         server: impl FnOnce(L) -> Result<()> + Send,
         client: impl FnOnce(SocketAddr) -> Result<T> + Send,
     ) -> Result<T> {
-        let ip = IpAddr::V4(if self.namespaces.is_some() {
-            ADDRESSES[1]
-        } else {
-            Ipv4Addr::LOCALHOST
-        });
+        let ip =
+            IpAddr::V4(if self.namespaces.is_some() { ADDRESSES[1] } else { Ipv4Addr::LOCALHOST });
         let (announce, announced) = mpsc::channel();
         thread::scope(|scope| {
             let server = scope.spawn(move || {
@@ -119,10 +107,7 @@ impl Network {
         let run = || {
             self.enter(end)?;
             ensure!(
-                Command::new("ip")
-                    .args(arguments.split(' '))
-                    .status()?
-                    .success(),
+                Command::new("ip").args(arguments.split(' ')).status()?.success(),
                 "ip {arguments} failed"
             );
             Ok(())
@@ -146,9 +131,7 @@ pub(crate) fn serve_each(
 }
 
 pub(crate) fn dismiss(server: SocketAddr, queue: &CompletionQueue, config: &Config) -> Result<()> {
-    let refused = Outgoing::new(server, queue, config)?
-        .connect(GOODBYE)
-        .is_err();
+    let refused = Outgoing::new(server, queue, config)?.connect(GOODBYE).is_err();
     ensure!(refused, "the server went on");
     Ok(())
 }

@@ -19,48 +19,13 @@ const BARE: &str = "bare TCP";
 /// The headline rows: each with its goal beside bare TCP, and beside UCX.
 pub(crate) fn headline() -> [(&'static str, Run<'static>, f64, f64); 7] {
     [
-        (
-            "64 B Send, round trips",
-            Run::latency(Op::Send, 64),
-            0.9,
-            1.1,
-        ),
-        (
-            "64 B Send, depth 128",
-            Run::throughput(Op::Send, 64, 128),
-            0.5,
-            20.0,
-        ),
-        (
-            "64 B Write, depth 128",
-            Run::throughput(Op::Write, 64, 128),
-            0.5,
-            20.0,
-        ),
-        (
-            "4 KiB Write, depth 128",
-            Run::throughput(Op::Write, 4 << 10, 128),
-            0.75,
-            5.0,
-        ),
-        (
-            "64 KiB Write, depth 16",
-            Run::throughput(Op::Write, 64 << 10, 16),
-            0.95,
-            1.5,
-        ),
-        (
-            "1 MiB Write, depth 16",
-            Run::throughput(Op::Write, MIB, 16),
-            0.95,
-            1.0,
-        ),
-        (
-            "1 MiB Read, depth 16",
-            Run::throughput(Op::Read, MIB, 16),
-            0.95,
-            2.0,
-        ),
+        ("64 B Send, round trips", Run::latency(Op::Send, 64), 0.9, 1.1),
+        ("64 B Send, depth 128", Run::throughput(Op::Send, 64, 128), 0.5, 20.0),
+        ("64 B Write, depth 128", Run::throughput(Op::Write, 64, 128), 0.5, 20.0),
+        ("4 KiB Write, depth 128", Run::throughput(Op::Write, 4 << 10, 128), 0.75, 5.0),
+        ("64 KiB Write, depth 16", Run::throughput(Op::Write, 64 << 10, 16), 0.95, 1.5),
+        ("1 MiB Write, depth 16", Run::throughput(Op::Write, MIB, 16), 0.95, 1.0),
+        ("1 MiB Read, depth 16", Run::throughput(Op::Read, MIB, 16), 0.95, 2.0),
     ]
 }
 
@@ -73,39 +38,17 @@ pub(crate) fn loopback(bench: &mut Bench) -> Result<()> {
 pub(crate) fn styles(bench: &mut Bench) -> Result<()> {
     for style in [Style::Blocking, Style::Mio, Style::Tokio] {
         let name = style.name();
-        let run = Run {
-            style,
-            ..Run::latency(Op::Send, 64)
-        };
+        let run = Run { style, ..Run::latency(Op::Send, 64) };
         bench.compare(
-            (
-                &format!("{name}: 64 B Send, round trip"),
-                &format!("{name} TCP"),
-            ),
+            (&format!("{name}: 64 B Send, round trip"), &format!("{name} TCP")),
             (Unit::Seconds, Goal::AtMost(1.2)),
             |time| run.round_trip(time),
             |time| bare::round_trip(style, 64, time),
         )?;
-        let run = Run {
-            style,
-            ..Run::throughput(Op::Write, MIB, 16)
-        };
-        beside_bare(
-            bench,
-            &format!("{name}: 1 MiB Write, depth 16"),
-            &run,
-            Goal::AtLeast(0.9),
-        )?;
-        let run = Run {
-            style,
-            ..Run::throughput(Op::Send, 64, 128)
-        };
-        beside_bare(
-            bench,
-            &format!("{name}: 64 B Send, depth 128"),
-            &run,
-            Goal::None,
-        )?;
+        let run = Run { style, ..Run::throughput(Op::Write, MIB, 16) };
+        beside_bare(bench, &format!("{name}: 1 MiB Write, depth 16"), &run, Goal::AtLeast(0.9))?;
+        let run = Run { style, ..Run::throughput(Op::Send, 64, 128) };
+        beside_bare(bench, &format!("{name}: 64 B Send, depth 128"), &run, Goal::None)?;
     }
     Ok(())
 }
@@ -113,15 +56,9 @@ pub(crate) fn styles(bench: &mut Bench) -> Result<()> {
 pub(crate) fn posting(bench: &mut Bench) -> Result<()> {
     for (name, size) in [("64 B", 64), ("4 KiB", 4 << 10)] {
         let singly = Run::throughput(Op::Write, size, 128);
-        let lists = Run {
-            lists: true,
-            ..singly.clone()
-        };
+        let lists = Run { lists: true, ..singly.clone() };
         bench.compare(
-            (
-                &format!("{name} Write, posted one at a time"),
-                "lists of 128",
-            ),
+            (&format!("{name} Write, posted one at a time"), "lists of 128"),
             (Unit::PerSecond, Goal::None),
             |time| singly.rate(time),
             |time| lists.rate(time),
@@ -145,13 +82,7 @@ pub(crate) fn sizes(bench: &mut Bench) -> Result<()> {
         }
     }
     let sizes = &[1, 70_000, 100, 1500, 64, MIB, 4096, 9000];
-    let mix = Traffic {
-        connections: 1,
-        op: Op::Write,
-        sizes,
-        depth: 32,
-        both_ways: false,
-    };
+    let mix = Traffic { connections: 1, op: Op::Write, sizes, depth: 32, both_ways: false };
     let bulk = |time| bare::stream(&LOOPBACK, Style::Polling, MIB, time);
     bench.compare(
         ("Writes of 1 B to 1 MiB, mixed", BARE),
@@ -164,12 +95,7 @@ pub(crate) fn sizes(bench: &mut Bench) -> Result<()> {
         ("1,500 B Send", Op::Send, 1500),
         ("70,000 B Send", Op::Send, 70_000),
     ] {
-        beside_bare(
-            bench,
-            &format!("{name}, round trips"),
-            &Run::latency(op, size),
-            Goal::None,
-        )?;
+        beside_bare(bench, &format!("{name}, round trips"), &Run::latency(op, size), Goal::None)?;
     }
     Ok(())
 }
@@ -177,17 +103,10 @@ pub(crate) fn sizes(bench: &mut Bench) -> Result<()> {
 pub(crate) fn options(bench: &mut Bench) -> Result<()> {
     let plain = Run::throughput(Op::Write, MIB, 16);
     for (name, config, goal) in [
-        (
-            "markers on",
-            Config::default().markers(true),
-            Goal::AtLeast(0.8),
-        ),
+        ("markers on", Config::default().markers(true), Goal::AtLeast(0.8)),
         ("CRC off", Config::default().crc(false), Goal::None),
     ] {
-        let run = Run {
-            config,
-            ..plain.clone()
-        };
+        let run = Run { config, ..plain.clone() };
         let names = (&*format!("1 MiB Write, {name}"), "the defaults");
         bench.compare(
             names,
@@ -197,18 +116,9 @@ pub(crate) fn options(bench: &mut Bench) -> Result<()> {
         )?;
     }
     for op in [Op::Write, Op::Read] {
-        let traffic = Traffic {
-            connections: 1,
-            op,
-            sizes: &[MIB],
-            depth: 16,
-            both_ways: true,
-        };
+        let traffic = Traffic { connections: 1, op, sizes: &[MIB], depth: 16, both_ways: true };
         bench.compare(
-            (
-                &format!("1 MiB {op:?}s both ways at once"),
-                "bare TCP both ways",
-            ),
+            (&format!("1 MiB {op:?}s both ways at once"), "bare TCP both ways"),
             (Unit::BytesPerSecond, Goal::None),
             |time| traffic.bytes(time),
             |time| bare::many(1, MIB, true, time),
@@ -221,10 +131,7 @@ pub(crate) fn links(bench: &mut Bench) -> Result<()> {
     for mtu in [1500, 9000] {
         let network = &Network::veth(mtu)?;
         for op in [Op::Write, Op::Read] {
-            let run = Run {
-                network,
-                ..Run::throughput(op, MIB, 16)
-            };
+            let run = Run { network, ..Run::throughput(op, MIB, 16) };
             beside_bare(
                 bench,
                 &format!("MTU {mtu}: 1 MiB {op:?}, depth 16"),

@@ -58,14 +58,7 @@ const GROUPS: &[Group] = &[
 ];
 
 fn main() -> Result<()> {
-    let Arguments {
-        groups,
-        only,
-        rounds,
-        millis,
-        write,
-        hold,
-    } = Arguments::parse();
+    let Arguments { groups, only, rounds, millis, write, hold } = Arguments::parse();
     if let Some(count) = hold {
         return scale::hold(count);
     }

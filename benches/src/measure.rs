@@ -46,12 +46,7 @@ pub(crate) enum Goal {
 
 impl Bench {
     pub(crate) fn new(duration: Duration, rounds: u32, only: Option<String>) -> Self {
-        Self {
-            duration,
-            rows: Vec::new(),
-            rounds,
-            only,
-        }
+        Self { duration, rows: Vec::new(), rounds, only }
     }
 
     pub(crate) fn wants(&self, name: &str) -> bool {
@@ -71,30 +66,17 @@ impl Bench {
         }
         let pairs = (0..self.rounds).map(|round| {
             // Going first is sometimes an advantage.
-            let early = (round % 2 == 1)
-                .then(|| baseline(self.duration))
-                .transpose()?;
-            Ok((
-                ours(self.duration)?,
-                early.map_or_else(|| baseline(self.duration), Ok)?,
-            ))
+            let early = (round % 2 == 1).then(|| baseline(self.duration)).transpose()?;
+            Ok((ours(self.duration)?, early.map_or_else(|| baseline(self.duration), Ok)?))
         });
-        let pairs = pairs
-            .collect::<Result<Vec<_>>>()
-            .with_context(|| name.to_owned())?;
+        let pairs = pairs.collect::<Result<Vec<_>>>().with_context(|| name.to_owned())?;
         let baseline = Baseline {
             name: against.into(),
             median: median(pairs.iter().map(|pair| pair.1)),
             ratio: median(pairs.iter().map(|pair| pair.0 / pair.1)),
         };
         let ours = median(pairs.iter().map(|pair| pair.0));
-        self.add(Row {
-            name: name.into(),
-            unit,
-            goal,
-            ours,
-            baseline: Some(baseline),
-        });
+        self.add(Row { name: name.into(), unit, goal, ours, baseline: Some(baseline) });
         Ok(())
     }
 
@@ -106,16 +88,8 @@ impl Bench {
         mut ours: impl FnMut(Duration) -> Result<f64>,
     ) -> Result<()> {
         if self.wants(name) {
-            let runs = (0..self.rounds)
-                .map(|_| ours(self.duration))
-                .collect::<Result<Vec<_>>>()?;
-            self.add(Row {
-                name: name.into(),
-                unit,
-                goal,
-                ours: median(runs),
-                baseline: None,
-            });
+            let runs = (0..self.rounds).map(|_| ours(self.duration)).collect::<Result<Vec<_>>>()?;
+            self.add(Row { name: name.into(), unit, goal, ours: median(runs), baseline: None });
         }
         Ok(())
     }

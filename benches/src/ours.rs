@@ -29,13 +29,7 @@ pub(crate) struct Run<'a> {
 impl Run<'_> {
     /// Polling ends on loopback, with the default settings.
     pub(crate) fn throughput(op: Op, size: usize, depth: usize) -> Self {
-        let plan = Plan {
-            op,
-            size,
-            depth,
-            latency: false,
-            more: false,
-        };
+        let plan = Plan { op, size, depth, latency: false, more: false };
         Self {
             plan,
             style: Style::Polling,
@@ -74,10 +68,7 @@ impl Run<'_> {
         )?;
         Ok(match figures {
             Figures::Throughput { ops_per_second, .. } => ops_per_second,
-            Figures::Latency {
-                round_trips_per_second,
-                ..
-            } => round_trips_per_second,
+            Figures::Latency { round_trips_per_second, .. } => round_trips_per_second,
         })
     }
 
@@ -101,11 +92,7 @@ impl Style {
     }
 
     fn queue(self) -> iwarp::Result<CompletionQueue> {
-        if self == Self::Mio {
-            CompletionQueue::without_helper()
-        } else {
-            CompletionQueue::new()
-        }
+        if self == Self::Mio { CompletionQueue::without_helper() } else { CompletionQueue::new() }
     }
 
     fn drive(self, party: &mut impl Party, mut queue: CompletionQueue) -> Result<()> {
@@ -118,8 +105,7 @@ impl Style {
             }
             Self::Mio => {
                 let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(4));
-                poll.registry()
-                    .register(&mut queue, Token(0), Interest::READABLE)?;
+                poll.registry().register(&mut queue, Token(0), Interest::READABLE)?;
                 while !party.is_done() {
                     match queue.poll() {
                         Some(completion) => party.handle(completion)?,
@@ -139,7 +125,5 @@ impl Style {
 }
 
 pub(crate) fn runtime() -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }

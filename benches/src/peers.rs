@@ -28,11 +28,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
         };
         let mut best = (tests[0], 0.0);
         for test in tests {
-            let rate = ucx(
-                test,
-                run.plan,
-                iterations(ucx(test, run.plan, 500)?, bench.duration),
-            )?;
+            let rate = ucx(test, run.plan, iterations(ucx(test, run.plan, 500)?, bench.duration))?;
             best = if rate > best.1 { (test, rate) } else { best };
         }
         let (unit, scale) = match run.plan.size {
@@ -62,12 +58,7 @@ fn iterations(rate: f64, duration: Duration) -> u64 {
 
 /// Operations, or round trips, a second.
 fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
-    let Plan {
-        size,
-        depth,
-        latency,
-        ..
-    } = plan;
+    let Plan { size, depth, latency, .. } = plan;
     let output = pair(
         |port| format!("ucx_perftest -p {port}"),
         |port| {
@@ -77,30 +68,18 @@ fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
         },
     )?;
     // The last column is the overall message rate, in which each half of a round trip counts.
-    let rate: f64 = output
-        .trim()
-        .rsplit(',')
-        .next()
-        .unwrap_or_default()
-        .parse()
-        .context(output)?;
+    let rate: f64 = output.trim().rsplit(',').next().unwrap_or_default().parse().context(output)?;
     Ok(if latency { rate / 2.0 } else { rate })
 }
 
 /// Round trips a second.
 fn libfabric(iterations: u64) -> Result<f64> {
     let common = format!("fi_pingpong -p tcp -e msg -S 64 -I {iterations}");
-    let output = pair(
-        |port| format!("{common} -B {port}"),
-        |port| format!("{common} -P {port} 127.0.0.1"),
-    )?;
+    let output =
+        pair(|port| format!("{common} -B {port}"), |port| format!("{common} -P {port} 127.0.0.1"))?;
     // The last column but one is the microseconds for half a round trip.
-    let half: f64 = output
-        .split_whitespace()
-        .nth_back(1)
-        .unwrap_or_default()
-        .parse()
-        .context(output)?;
+    let half: f64 =
+        output.split_whitespace().nth_back(1).unwrap_or_default().parse().context(output)?;
     Ok(1e6 / (2.0 * half))
 }
 
@@ -110,13 +89,8 @@ fn pair(server: impl Fn(u16) -> String, client: impl Fn(u16) -> String) -> Resul
     let command = |end: usize, line: String| -> Result<Command> {
         let core = cores()[end].context("two cores are needed")?.id.to_string();
         let mut command = Command::new("timeout");
-        command
-            .args(["60", "taskset", "-c", &core])
-            .args(line.split(' '));
-        command
-            .env("UCX_TLS", "tcp")
-            .env("UCX_NET_DEVICES", "lo")
-            .env("FI_TCP_IFACE", "lo");
+        command.args(["60", "taskset", "-c", &core]).args(line.split(' '));
+        command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").env("FI_TCP_IFACE", "lo");
         Ok(command)
     };
     let mut server = command(1, server(port))?.stdout(Stdio::null()).spawn()?;
@@ -128,9 +102,7 @@ fn pair(server: impl Fn(u16) -> String, client: impl Fn(u16) -> String) -> Resul
         );
         std::thread::sleep(Duration::from_millis(5));
     }
-    let output = command(0, client(port))?
-        .stderr(Stdio::inherit())
-        .output()?;
+    let output = command(0, client(port))?.stderr(Stdio::inherit()).output()?;
     server.wait()?;
     ensure!(output.status.success(), "the client failed");
     Ok(String::from_utf8(output.stdout)?)

@@ -31,9 +31,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
         |_| {
             if memory.is_none() {
                 let before = resident()?;
-                memory = Some(among_idle(10_000, |_| {
-                    Ok((resident()? - before) / 10_000.0)
-                })?);
+                memory = Some(among_idle(10_000, |_| Ok((resident()? - before) / 10_000.0))?);
             }
             memory.context("measured above")
         },
@@ -62,10 +60,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
         both_ways: false,
     };
     bench.compare(
-        (
-            "1,000 busy connections, 64 KiB Writes",
-            "bare TCP on as many",
-        ),
+        ("1,000 busy connections, 64 KiB Writes", "bare TCP on as many"),
         (Unit::BytesPerSecond, Goal::AtLeast(0.7)),
         |time| busy.bytes(time),
         |time| bare::many(1000, 64 << 10, false, time),
@@ -77,11 +72,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
         |time| among_stags(1_000_000, time),
         |time| among_stags(10, time),
     )?;
-    bench.measure(
-        "Expose and revoke",
-        (Unit::Seconds, Goal::AtMost(200e-9)),
-        expose_and_revoke,
-    )?;
+    bench.measure("Expose and revoke", (Unit::Seconds, Goal::AtMost(200e-9)), expose_and_revoke)?;
     bench.compare(
         ("Connect, RTR and close", "bare TCP, same trips"),
         (Unit::PerSecond, Goal::AtLeast(0.7)),
@@ -93,36 +84,21 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 /// The far ends of [`among_idle`]. A process of their own halves the descriptors that each needs.
 pub(crate) fn hold(count: usize) -> Result<()> {
     allow_descriptors()?;
-    let (listener, queue) = (
-        Listener::bind("127.0.0.1:0", &Config::default())?,
-        CompletionQueue::new()?,
-    );
+    let (listener, queue) =
+        (Listener::bind("127.0.0.1:0", &Config::default())?, CompletionQueue::new()?);
     println!("{}", listener.local_addr());
-    let connections = (0..count).map(|_| {
-        listener
-            .accept_timeout(Duration::from_secs(10))?
-            .accept(&queue, &[])
-    });
+    let connections =
+        (0..count).map(|_| listener.accept_timeout(Duration::from_secs(10))?.accept(&queue, &[]));
     let connections = connections.collect::<iwarp::Result<Vec<_>>>()?;
-    Ok(connections
-        .into_iter()
-        .try_for_each(|connection| connection.closed(None))?)
+    Ok(connections.into_iter().try_for_each(|connection| connection.closed(None))?)
 }
 
 /// Calls `measure` with a queue that has `count` established, idle connections.
 fn among_idle(count: usize, measure: impl FnOnce(&CompletionQueue) -> Result<f64>) -> Result<f64> {
     let mut command = Command::new(std::env::current_exe()?);
-    let mut holder = command
-        .args(["--hold", &count.to_string()])
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let address = BufReader::new(holder.stdout.take().context("a pipe")?)
-        .lines()
-        .next();
-    let (address, queue) = (
-        address.context("the holder did not start")??,
-        CompletionQueue::new()?,
-    );
+    let mut holder = command.args(["--hold", &count.to_string()]).stdout(Stdio::piped()).spawn()?;
+    let address = BufReader::new(holder.stdout.take().context("a pipe")?).lines().next();
+    let (address, queue) = (address.context("the holder did not start")??, CompletionQueue::new()?);
     let connections = (0..count).map(|_| Connection::connect(&address, &queue, &Config::default()));
     let connections = connections.collect::<iwarp::Result<Vec<_>>>()?;
     for connection in &connections {
@@ -178,11 +154,8 @@ fn expose_and_revoke(duration: Duration) -> Result<f64> {
     let outgoing = Outgoing::new("127.0.0.1:1", &CompletionQueue::new()?, &Config::default())?;
     let mut buffer = Some(Buffer::zeroed(4096));
     per_call(duration, || {
-        buffer = Some(
-            outgoing
-                .expose(buffer.take().context("the buffer")?, Access::WRITE)?
-                .revoke(),
-        );
+        buffer =
+            Some(outgoing.expose(buffer.take().context("the buffer")?, Access::WRITE)?.revoke());
         Ok(())
     })
 }
@@ -194,15 +167,12 @@ fn setup(duration: Duration) -> Result<f64> {
         &config,
         |listener| {
             let queue = CompletionQueue::new()?;
-            serve_each(&listener, |incoming| {
-                Ok(incoming.accept(&queue, &[])?.closed(None)?)
-            })
+            serve_each(&listener, |incoming| Ok(incoming.accept(&queue, &[])?.closed(None)?))
         },
         |address| {
             let queue = CompletionQueue::new()?;
-            let each = time(duration, || {
-                Ok(Connection::connect(address, &queue, &config)?.close()?)
-            });
+            let each =
+                time(duration, || Ok(Connection::connect(address, &queue, &config)?.close()?));
             dismiss(address, &queue, &config)?;
             each
         },
@@ -216,8 +186,6 @@ fn per_call(duration: Duration, mut call: impl FnMut() -> Result<()>) -> Result<
 
 fn resident() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
-    let kib = status
-        .split_once("VmRSS:")
-        .and_then(|(_, rest)| rest.split_whitespace().next());
+    let kib = status.split_once("VmRSS:").and_then(|(_, rest)| rest.split_whitespace().next());
     Ok(kib.context("no VmRSS")?.parse::<f64>()? * 1024.0)
 }

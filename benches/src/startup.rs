@@ -22,10 +22,8 @@ enum Way {
 }
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
-    for (path, delay) in [
-        ("loopback", Duration::ZERO),
-        ("10 ms added", Duration::from_millis(10)),
-    ] {
+    for (path, delay) in [("loopback", Duration::ZERO), ("10 ms added", Duration::from_millis(10))]
+    {
         for (name, way) in [("RTR", Way::Rtr), ("`early`", Way::Early)] {
             bench.compare(
                 (&format!("{path}: {name}"), "`strict`, no RTR"),
@@ -40,9 +38,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 
 fn first_answer(way: Way, delay: Duration, duration: Duration) -> Result<f64> {
     let config = match way {
-        Way::Strict => Config::default()
-            .policy(policy::Strict)
-            .rtr(RtrSet::empty()),
+        Way::Strict => Config::default().policy(policy::Strict).rtr(RtrSet::empty()),
         Way::Rtr => Config::default(),
         Way::Early => Config::default().policy(policy::Early),
     };

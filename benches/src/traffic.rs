@@ -70,18 +70,9 @@ impl Traffic<'_> {
                     let region = outgoing.expose(memory.clone(), access)?;
                     let connection = outgoing.connect(&region.remote().to_bytes())?;
                     let remote = RemoteBuffer::from_bytes(&connection.peer_private_data())?;
-                    Ok(End {
-                        connection,
-                        region,
-                        remote,
-                    })
+                    Ok(End { connection, region, remote })
                 });
-                self.pump(
-                    &ends.collect::<Result<Vec<_>>>()?,
-                    &queue,
-                    Some(duration),
-                    &finished,
-                )
+                self.pump(&ends.collect::<Result<Vec<_>>>()?, &queue, Some(duration), &finished)
             },
         )?;
         Ok(near + reported.recv()?)
@@ -95,21 +86,11 @@ impl Traffic<'_> {
         duration: Option<Duration>,
         finished: &AtomicU8,
     ) -> Result<f64> {
-        let data: Vec<SharedBuffer> = self
-            .sizes
-            .iter()
-            .map(|&size| vec![1; size].into())
-            .collect();
+        let data: Vec<SharedBuffer> = self.sizes.iter().map(|&size| vec![1; size].into()).collect();
         let (mut next, mut moved) = (data.iter().cycle(), 0);
         let mut post = |index: usize| -> Result<()> {
-            let (
-                End {
-                    connection,
-                    region,
-                    remote,
-                },
-                data,
-            ) = (&ends[index], next.next().expect("a size"));
+            let (End { connection, region, remote }, data) =
+                (&ends[index], next.next().expect("a size"));
             moved += data.len();
             Ok(connection.post(match self.op {
                 Op::Read => {
@@ -118,12 +99,8 @@ impl Traffic<'_> {
                 _ => Work::write(index as u64, data.clone(), *remote),
             })?)
         };
-        let next_completion = || {
-            std::iter::repeat_with(|| queue.poll())
-                .flatten()
-                .next()
-                .expect("endless")
-        };
+        let next_completion =
+            || std::iter::repeat_with(|| queue.poll()).flatten().next().expect("endless");
         let start = Instant::now();
         if let Some(duration) = duration {
             (0..self.depth * ends.len()).try_for_each(|count| post(count % ends.len()))?;
@@ -132,8 +109,7 @@ impl Traffic<'_> {
                 completion.result?;
                 post(completion.id as usize)?;
             }
-            ends.iter()
-                .try_for_each(|end| end.connection.post(Work::confirm(0)))?;
+            ends.iter().try_for_each(|end| end.connection.post(Work::confirm(0)))?;
             for _ in 0..(self.depth + 1) * ends.len() {
                 next_completion().result?;
             }

@@ -143,9 +143,7 @@ fn store(channel: &Channel, request: &mut Option<Request>, to: &Path) -> Result<
     };
     let mode = Permissions::from_mode(next()?.try_get_u32()? & 0o777);
     let folder = std::path::absolute(to)?.with_file_name("");
-    let file = tempfile::Builder::new()
-        .permissions(mode)
-        .tempfile_in(folder)?;
+    let file = tempfile::Builder::new().permissions(mode).tempfile_in(folder)?;
     let mut written = 0;
     loop {
         let mut bytes = next()?;

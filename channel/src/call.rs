@@ -43,11 +43,7 @@ impl Call {
     }
 
     pub(crate) fn new(channel: Channel, id: CallId) -> Self {
-        Self {
-            channel,
-            id: Some(id),
-            waiter: None,
-        }
+        Self { channel, id: Some(id), waiter: None }
     }
 }
 
@@ -104,12 +100,7 @@ impl Request {
     }
 
     pub(crate) fn new(channel: Channel, (id, body): (RequestId, Bytes)) -> Self {
-        Self {
-            channel,
-            id,
-            body,
-            answered: false,
-        }
+        Self { channel, id, body, answered: false }
     }
 
     fn answer(&mut self, response: Option<Bytes>) -> Result<()> {

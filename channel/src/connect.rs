@@ -45,10 +45,8 @@ impl Channel {
         request: impl Into<Bytes>,
         deadline: Duration,
     ) -> Result<(Self, Call)> {
-        let first = FirstCall {
-            repeatable: true,
-            ..FirstCall::new(request.into(), Some(deadline))
-        };
+        let first =
+            FirstCall { repeatable: true, ..FirstCall::new(request.into(), Some(deadline)) };
         first.start(Self::dial(address, config, Some(&first))?)
     }
 
@@ -115,11 +113,7 @@ struct Dial<'a> {
 impl FirstCall {
     fn new(request: Bytes, deadline: Option<Duration>) -> Self {
         let deadline = from_now(deadline);
-        Self {
-            request,
-            deadline,
-            repeatable: false,
-        }
+        Self { request, deadline, repeatable: false }
     }
 
     /// Makes the call in the ordinary way, if it was not in the hello.

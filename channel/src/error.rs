@@ -203,8 +203,5 @@ impl Error {
 }
 
 pub(crate) fn io_error(action: &str, cause: std::io::Error) -> Error {
-    Error::Setup(iwarp::Error::Io {
-        action: action.into(),
-        cause: cause.into(),
-    })
+    Error::Setup(iwarp::Error::Io { action: action.into(), cause: cause.into() })
 }

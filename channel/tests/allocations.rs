@@ -14,10 +14,7 @@ fn small_messages_and_calls_allocate_nothing_once_warm() {
     let listener = Listener::bind("127.0.0.1:0", &config).unwrap();
     let address = listener.local_addr();
     let far = thread::spawn(move || listener.accept(patience).unwrap());
-    let (near, far) = (
-        Channel::connect(address, &config).unwrap(),
-        far.join().unwrap(),
-    );
+    let (near, far) = (Channel::connect(address, &config).unwrap(), far.join().unwrap());
     let rounds = || {
         let before = ALLOCATOR.total_allocated();
         for _ in 0..2000 {

@@ -104,8 +104,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     })?;
     if let Some(mut file) = junit {
         let xml = report.to_junit(&expected);
-        file.write_all(xml.as_bytes())
-            .context("writing the JUnit report")?;
+        file.write_all(xml.as_bytes()).context("writing the JUnit report")?;
     }
     if let Err(error) = save_captures(&report, &arguments.pcap_dir) {
         let dir = arguments.pcap_dir.display();
@@ -145,10 +144,7 @@ fn target(arguments: &Arguments) -> Result<Target> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("listening on {address:?}"))?;
     let local = listener.local_addr()?;
-    _ = writeln!(
-        io::stderr(),
-        "listening on {local} for `rping -c` in a loop"
-    );
+    _ = writeln!(io::stderr(), "listening on {local} for `rping -c` in a loop");
     Ok(Target::initiator(listener))
 }
 
@@ -167,46 +163,25 @@ fn list(cases: &[Case], json: bool) -> String {
         })
     };
     let line = |case: &Case| {
-        let note = if case.is_disruptive() {
-            " (disruptive)"
-        } else {
-            ""
-        };
+        let note = if case.is_disruptive() { " (disruptive)" } else { "" };
         format!("{}  {}{note}\n", heading(case), case.rule())
     };
     match json {
-        true => format!(
-            "{:#}\n",
-            json!({ "cases": cases.iter().map(object).collect::<Vec<_>>() })
-        ),
+        true => format!("{:#}\n", json!({ "cases": cases.iter().map(object).collect::<Vec<_>>() })),
         false => cases.iter().map(line).collect(),
     }
 }
 
 fn text(report: &Report, expected: &ExpectedFailures, pcap_dir: &Path) -> Result<String> {
     let mut out = String::new();
-    let with = |verdict| {
-        report
-            .outcomes
-            .iter()
-            .filter(move |it| it.verdict == verdict)
-    };
+    let with = |verdict| report.outcomes.iter().filter(move |it| it.verdict == verdict);
     // What needs a look comes last, where a terminal leaves it in view.
-    let order = [
-        Verdict::Pass,
-        Verdict::Skip,
-        Verdict::Inconclusive,
-        Verdict::Fail,
-    ];
+    let order = [Verdict::Pass, Verdict::Skip, Verdict::Inconclusive, Verdict::Fail];
     let colors = [Color::Green, Color::Cyan, Color::Yellow, Color::Red];
     let mut not_run = 0;
     for (verdict, color) in order.into_iter().zip(colors) {
         for outcome in with(verdict) {
-            if report
-                .lost
-                .as_ref()
-                .is_some_and(|why| outcome.detail == format!("not run: {why}"))
-            {
+            if report.lost.as_ref().is_some_and(|why| outcome.detail == format!("not run: {why}")) {
                 not_run += 1;
                 continue;
             }
@@ -221,34 +196,19 @@ fn text(report: &Report, expected: &ExpectedFailures, pcap_dir: &Path) -> Result
             out.truncate(out.trim_end().len());
             out.push('\n');
             if matches!(verdict, Verdict::Fail | Verdict::Inconclusive) {
-                detail
-                    .lines()
-                    .try_for_each(|line| writeln!(out, "       {line}"))?;
+                detail.lines().try_for_each(|line| writeln!(out, "       {line}"))?;
             }
             if outcome.capture.is_some() {
-                writeln!(
-                    out,
-                    "       pcap: {}",
-                    capture_path(pcap_dir, case).display()
-                )?;
+                writeln!(out, "       pcap: {}", capture_path(pcap_dir, case).display())?;
             }
         }
     }
     let [pass, skip, inconclusive, fail] = order.map(|verdict| report.count(verdict));
-    write!(
-        out,
-        "\n{} cases: {pass} pass, {fail} fail",
-        report.outcomes.len()
-    )?;
+    write!(out, "\n{} cases: {pass} pass, {fail} fail", report.outcomes.len())?;
     if fail > 0 {
         let musts = with(Verdict::Fail).filter(|it| it.case.level() == Level::Must);
         let foreseen = with(Verdict::Fail).filter(|it| expected.contains(it.case));
-        write!(
-            out,
-            " ({} MUST, {} expected)",
-            musts.count(),
-            foreseen.count()
-        )?;
+        write!(out, " ({} MUST, {} expected)", musts.count(), foreseen.count())?;
     }
     write!(out, ", {skip} skip, {inconclusive} inconclusive")?;
     if not_run > 0 {
@@ -258,12 +218,7 @@ fn text(report: &Report, expected: &ExpectedFailures, pcap_dir: &Path) -> Result
 }
 
 fn heading(case: &Case) -> String {
-    format!(
-        "{:51} {:6} {:22}",
-        case.name(),
-        case.level(),
-        case.section()
-    )
+    format!("{:51} {:6} {:22}", case.name(), case.level(), case.section())
 }
 
 fn save_captures(report: &Report, dir: &Path) -> io::Result<()> {
@@ -290,7 +245,5 @@ fn print(text: &str) -> io::Result<()> {
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|it| (0.01..=3600.0).contains(it));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds from 0.01 to 3600")
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0.01 to 3600")
 }

@@ -48,14 +48,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     interrupt::catch()?;
     let output = RefCell::new(BufWriter::with_capacity(64 << 10, io::stdout().lock()));
-    let input = Flushing {
-        input,
-        output: &output,
-    };
+    let input = Flushing { input, output: &output };
 
-    let result = decode(input, |event| {
-        print(&mut *output.borrow_mut(), event, arguments)
-    });
+    let result = decode(input, |event| print(&mut *output.borrow_mut(), event, arguments));
     let flushed = output.borrow_mut().flush();
     let summary = match flushed.map_err(Error::Write).and(result) {
         // A reader that has had enough must not turn an unfinished check into a success.

@@ -37,10 +37,7 @@ fn describe(device: &Device, out: &mut impl Write) -> io::Result<()> {
         row("limits", limits_text(limits, capabilities))?;
         row("extras", extras_text(capabilities))?;
     }
-    let verdict = device
-        .passed_over
-        .as_ref()
-        .map(|reason| format!("no: {reason}"));
+    let verdict = device.passed_over.as_ref().map(|reason| format!("no: {reason}"));
     row("auto", verdict.unwrap_or("yes".into()))
 }
 
@@ -62,11 +59,7 @@ fn extras_text(it: &Capabilities) -> String {
         (it.immediate_data, "immediate data"),
         (it.reports_invalidation, "reports invalidation"),
     ];
-    list(
-        extras
-            .into_iter()
-            .filter_map(|(has, name)| has.then_some(name)),
-    )
+    list(extras.into_iter().filter_map(|(has, name)| has.then_some(name)))
 }
 
 fn list(items: impl IntoIterator<Item: ToString>) -> String {

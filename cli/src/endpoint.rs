@@ -107,10 +107,8 @@ impl Endpoint {
     /// Listens as a server, and says where.
     pub(crate) fn listen(&self, config: &Config) -> Result<Listener> {
         let listener = Listener::bind(&self.target()?[..], config)?;
-        let hint = self
-            .address
-            .as_ref()
-            .map_or(" (loopback only: -a chooses another address)", |_| "");
+        let hint =
+            self.address.as_ref().map_or(" (loopback only: -a chooses another address)", |_| "");
         writeln!(io::stdout(), "listening on {}{hint}", listener.local_addr())?;
         Ok(listener)
     }
@@ -121,15 +119,9 @@ impl Endpoint {
     }
 
     fn resolve(&self, default_port: u16) -> Result<Vec<SocketAddr>> {
-        let host = self
-            .address
-            .as_deref()
-            .unwrap_or(LOOPBACK)
-            .trim_matches(['[', ']']);
+        let host = self.address.as_deref().unwrap_or(LOOPBACK).trim_matches(['[', ']']);
         let addresses = (host, self.port.unwrap_or(default_port)).to_socket_addrs();
-        Ok(addresses
-            .with_context(|| format!("resolving {host:?}"))?
-            .collect())
+        Ok(addresses.with_context(|| format!("resolving {host:?}"))?.collect())
     }
 
     fn untapped(&self) -> Config {
@@ -142,16 +134,8 @@ impl Endpoint {
             .software_devices(self.software_devices)
             .markers(self.markers)
             .crc(!self.no_crc)
-            .revision(if self.mpa_rev == 1 {
-                Revision::One
-            } else {
-                Revision::Two
-            })
-            .nudge(if self.no_nudge {
-                Nudge::OFF
-            } else {
-                Nudge::default()
-            })
+            .revision(if self.mpa_rev == 1 { Revision::One } else { Revision::Two })
+            .nudge(if self.no_nudge { Nudge::OFF } else { Nudge::default() })
             .rtr(match self.rtr {
                 Rtr::None => RtrSet::empty(),
                 Rtr::Send => RtrSet::SEND,
@@ -168,11 +152,7 @@ impl Endpoint {
 
 /// Reads a size such as `64`, `64K` or `1MiB`. As in perftest, a bare `K`, `M` or `G` is binary.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
-    let binary = if text.ends_with(['k', 'K', 'm', 'M', 'g', 'G']) {
-        "iB"
-    } else {
-        ""
-    };
+    let binary = if text.ends_with(['k', 'K', 'm', 'M', 'g', 'G']) { "iB" } else { "" };
     let size = format!("{text}{binary}").parse::<ByteSize>();
     size.ok()
         .and_then(|size| size.0.try_into().ok())

@@ -23,13 +23,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
     /// Log to standard error: off, warn, info or debug
-    #[arg(
-        long,
-        global = true,
-        value_name = "LEVEL",
-        default_value = "warn",
-        display_order = 900
-    )]
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "warn", display_order = 900)]
     log: LevelFilter,
 }
 
@@ -75,10 +69,7 @@ fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         // Whoever read the output has had enough, which is no failure.
-        if error
-            .downcast_ref()
-            .is_some_and(|it: &io::Error| it.kind() == ErrorKind::BrokenPipe)
-        {
+        if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
         _ = writeln!(io::stderr(), "iwarp: {error:#}");
@@ -89,14 +80,9 @@ fn main() -> ExitCode {
 /// Prints help as clap does, and a bad option as one line, with clap's guess at what was meant.
 fn usage(error: &clap::Error) -> ExitCode {
     let text = error.to_string();
-    let Some(text) = text.strip_prefix("error: ") else {
-        error.exit()
-    };
-    let complaint: Vec<_> = text
-        .lines()
-        .take_while(|line| !line.is_empty())
-        .map(str::trim)
-        .collect();
+    let Some(text) = text.strip_prefix("error: ") else { error.exit() };
+    let complaint: Vec<_> =
+        text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
     let tip = text
         .lines()
         .find_map(|line| line.trim().strip_prefix("tip: "))

@@ -65,26 +65,13 @@ struct Report {
     figures: Figures,
 }
 
-const SWEEP: [usize; 8] = [
-    64,
-    256,
-    1 << 10,
-    4 << 10,
-    16 << 10,
-    64 << 10,
-    256 << 10,
-    1 << 20,
-];
+const SWEEP: [usize; 8] = [64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20];
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     interrupt::catch()?;
     let endpoint = &arguments.endpoint;
     endpoint.with_config(|config| match (endpoint.server, endpoint.client) {
-        (true, _) => server(
-            &endpoint.listen(config)?,
-            &interrupt::INTERRUPTED,
-            io::stdout(),
-        ),
+        (true, _) => server(&endpoint.listen(config)?, &interrupt::INTERRUPTED, io::stdout()),
         (_, true) => client(&endpoint.target()?, config, arguments),
         _ => {
             let listener = endpoint.listen_privately()?;
@@ -118,48 +105,19 @@ fn server(listener: &Listener, stop: &AtomicBool, mut out: impl Write) -> Result
 }
 
 fn client(target: &[SocketAddr], config: &Config, arguments: &Arguments) -> Result<()> {
-    let &Arguments {
-        op,
-        size,
-        depth,
-        seconds,
-        latency,
-        json,
-        ..
-    } = arguments;
+    let &Arguments { op, size, depth, seconds, latency, json, .. } = arguments;
     let sizes = size.as_ref().map_or(&SWEEP[..], std::slice::from_ref);
-    let progress = if size.is_some() {
-        ProgressBar::hidden()
-    } else {
-        ProgressBar::new(SWEEP.len() as u64)
-    };
+    let progress =
+        if size.is_some() { ProgressBar::hidden() } else { ProgressBar::new(SWEEP.len() as u64) };
     for (index, &size) in sizes.iter().enumerate() {
-        let depth = if latency {
-            1
-        } else {
-            depth.unwrap_or(if size < 64 << 10 { 128 } else { 16 })
-        };
-        let plan = Plan {
-            op,
-            size,
-            depth,
-            latency,
-            more: index + 1 < sizes.len(),
-        };
+        let depth =
+            if latency { 1 } else { depth.unwrap_or(if size < 64 << 10 { 128 } else { 16 }) };
+        let plan = Plan { op, size, depth, latency, more: index + 1 < sizes.len() };
         let queue = CompletionQueue::new()?;
         let mut client = Client::connect(target, &queue, config, plan, seconds)?;
         workload::spin(&mut client, &queue, &interrupt::INTERRUPTED)?;
-        let report = Report {
-            op,
-            size,
-            depth,
-            figures: client.finish()?,
-        };
-        let line = if json {
-            serde_json::to_string(&report)?
-        } else {
-            report.row(index == 0)
-        };
+        let report = Report { op, size, depth, figures: client.finish()? };
+        let line = if json { serde_json::to_string(&report)? } else { report.row(index == 0) };
         progress.suspend(|| writeln!(io::stdout(), "{line}"))?;
         progress.inc(1);
         if interrupt::happened() {
@@ -173,29 +131,19 @@ fn client(target: &[SocketAddr], config: &Config, arguments: &Arguments) -> Resu
 impl Report {
     fn row(&self, with_heading: bool) -> String {
         let (heading, first, second) = match self.figures {
-            Figures::Throughput {
-                ops_per_second,
-                bytes_per_second,
-            } => (
+            Figures::Throughput { ops_per_second, bytes_per_second } => (
                 ["ops/s", "MB/s"],
                 format!("{ops_per_second:.0}"),
                 format!("{:.1}", bytes_per_second / 1e6),
             ),
-            Figures::Latency {
-                latency_p50_ns,
-                latency_p99_ns,
-                ..
-            } => (
+            Figures::Latency { latency_p50_ns, latency_p99_ns, .. } => (
                 ["p50 us", "p99 us"],
                 format!("{:.2}", latency_p50_ns as f64 / 1e3),
                 format!("{:.2}", latency_p99_ns as f64 / 1e3),
             ),
         };
         let line = |cells: [&str; 5]| cells.map(|cell| format!("{cell:>12}")).concat();
-        let (op, size) = (
-            format!("{:?}", self.op),
-            ByteSize(self.size as u64).to_string(),
-        );
+        let (op, size) = (format!("{:?}", self.op), ByteSize(self.size as u64).to_string());
         let row = line([&op, &size, &self.depth.to_string(), &first, &second]);
         match with_heading {
             true => line(["op", "size", "depth", heading[0], heading[1]]) + "\n" + &row,
@@ -211,11 +159,6 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 fn seconds(text: &str) -> Result<Duration> {
-    let seconds = text
-        .parse()
-        .ok()
-        .filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .context("not a number from 0.001 to 86400")
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).context("not a number from 0.001 to 86400")
 }

@@ -53,21 +53,10 @@ const MAX_CLIENTS: usize = 128;
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     interrupt::catch()?;
-    let Arguments {
-        endpoint,
-        count,
-        validate,
-        ..
-    } = arguments;
+    let Arguments { endpoint, count, validate, .. } = arguments;
     endpoint.with_config(|config| match (endpoint.server, endpoint.client) {
         (true, _) => server(&endpoint.listen(config)?, arguments),
-        (_, true) => client(
-            &endpoint.target()?,
-            config,
-            count.unwrap_or(0),
-            *validate,
-            arguments,
-        ),
+        (_, true) => client(&endpoint.target()?, config, count.unwrap_or(0), *validate, arguments),
         _ => {
             let listener = endpoint.listen_privately()?;
             let address = [listener.local_addr()];
@@ -91,13 +80,8 @@ fn client(
     let (start, mut rounds) = (Instant::now(), 0);
     while (count == 0 || rounds < count) && !interrupt::happened() {
         let text = rping::text(rounds, arguments.size);
-        let echo = client
-            .round(&text)
-            .with_context(|| format!("round {rounds}"))?;
-        ensure!(
-            !validate || echo == text,
-            "round {rounds}: other data came back than was sent"
-        );
+        let echo = client.round(&text).with_context(|| format!("round {rounds}"))?;
+        ensure!(!validate || echo == text, "round {rounds}: other data came back than was sent");
         if arguments.verbose {
             show("ping data", &echo)?;
         }
@@ -135,11 +119,7 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
         break;
     }
     let rounds = counted(rounds.load(Ordering::Relaxed), "round");
-    Ok(writeln!(
-        io::stdout(),
-        "served {rounds} to {}",
-        counted(clients, "client")
-    )?)
+    Ok(writeln!(io::stdout(), "served {rounds} to {}", counted(clients, "client"))?)
 }
 
 /// Serves one client. It prints nothing if `verbose` is `None`.
@@ -180,8 +160,5 @@ fn counted(count: u64, noun: &str) -> String {
 
 fn text_size(text: &str) -> Result<usize, String> {
     let size = endpoint::size(text)?;
-    rping::SIZES
-        .contains(&size)
-        .then_some(size)
-        .ok_or("rping takes 26 to 65535 bytes".into())
+    rping::SIZES.contains(&size).then_some(size).ok_or("rping takes 26 to 65535 bytes".into())
 }

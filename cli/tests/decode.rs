@@ -36,28 +36,16 @@ fn json_gives_a_mirrored_terminate_its_real_meaning() {
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
     let events = Vec::from_iter(lines.lines().map(parse));
     let kinds = Vec::from_iter(events.iter().map(|it| it["kind"].as_str().unwrap()));
-    assert_eq!(
-        kinds,
-        [&["request", "reply"][..], &["fpdu"; 6], &["violation"]].concat()
-    );
+    assert_eq!(kinds, [&["request", "reply"][..], &["fpdu"; 6], &["violation"]].concat());
     let pick =
         |at: usize, keys: &[&str]| Value::from_iter(keys.iter().map(|it| events[at][it].clone()));
     assert_eq!(
         pick(0, &["packet", "source", "ird", "rtr"]),
         json!([4, "192.0.2.1:58062", 32, ["read"]])
     );
-    assert_eq!(
-        pick(6, &["message", "msn", "length", "crc"]),
-        json!(["Send", 1, 17, "good"])
-    );
-    assert_eq!(
-        pick(7, &["layer", "error_type", "code", "mirrored"]),
-        json!([1, 2, 2, true])
-    );
-    assert_eq!(
-        (code, &events[8]["section"]),
-        (0, &json!("RFC 5040 section 4.8"))
-    );
+    assert_eq!(pick(6, &["message", "msn", "length", "crc"]), json!(["Send", 1, 17, "good"]));
+    assert_eq!(pick(7, &["layer", "error_type", "code", "mirrored"]), json!([1, 2, 2, true]));
+    assert_eq!((code, &events[8]["section"]), (0, &json!("RFC 5040 section 4.8")));
 }
 
 #[test]
@@ -75,9 +63,7 @@ fn standard_input_is_decoded_as_it_comes() {
     let mut input = child.stdin.take().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
 
-    input
-        .write_all(&std::fs::read(RPING).unwrap()[..2000])
-        .unwrap();
+    input.write_all(&std::fs::read(RPING).unwrap()[..2000]).unwrap();
     assert!(lines.next().unwrap().unwrap().contains("Request"));
     drop(input);
     assert!(lines.last().unwrap().unwrap().contains("cut off"));

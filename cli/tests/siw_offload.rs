@@ -11,15 +11,10 @@ fn an_offloaded_client_pings_stock_rping() {
     let port = lab.port();
     let mut server = lab.guest(format!("rping -s -a {GUEST} -p {port} -S 4096 -v"));
     server.await_port(port);
-    let client = lab.guest(format!(
-        "{IWARP} ping -c -a {GUEST} -p {port} --backend rnic -C 5 -S 4096"
-    ));
+    let client =
+        lab.guest(format!("{IWARP} ping -c -a {GUEST} -p {port} --backend rnic -C 5 -S 4096"));
     assert!(client.succeed().contains("offloaded"));
-    assert!(
-        server
-            .succeed()
-            .contains("server ping data: rdma-ping-4: EFGH")
-    );
+    assert!(server.succeed().contains("server ping data: rdma-ping-4: EFGH"));
 }
 
 #[test]
@@ -27,13 +22,9 @@ fn an_offloaded_client_pings_stock_rping() {
 fn stock_rping_pings_an_offloaded_server() {
     let lab = Lab::enter();
     let port = lab.port();
-    let mut server = lab.guest(format!(
-        "{IWARP} ping -s -a {GUEST} -p {port} --backend rnic"
-    ));
+    let mut server = lab.guest(format!("{IWARP} ping -s -a {GUEST} -p {port} --backend rnic"));
     server.await_port(port);
-    let client = lab
-        .guest(format!("rping -c -a {GUEST} -p {port} -C 5 -V -v"))
-        .succeed();
+    let client = lab.guest(format!("rping -c -a {GUEST} -p {port} -C 5 -V -v")).succeed();
     assert!(client.contains("ping data: rdma-ping-4: EFGH"), "{client}");
     assert!(server.succeed().contains("offloaded"));
 }
@@ -42,10 +33,7 @@ fn stock_rping_pings_an_offloaded_server() {
 #[ignore = "needs the siw lab"]
 fn auto_offloads_only_when_allowed() {
     let lab = Lab::enter();
-    let ping = |options| {
-        lab.guest(format!("{IWARP} ping -a {GUEST} -C 1 {options}"))
-            .succeed()
-    };
+    let ping = |options| lab.guest(format!("{IWARP} ping -a {GUEST} -C 1 {options}")).succeed();
     assert!(ping("").contains("CRC on"));
     assert!(
         ping("--software-devices")
@@ -59,14 +47,10 @@ fn perf_runs_every_operation_offloaded() {
     let runs = ["write", "read", "send"].map(|op| {
         format!("{IWARP} perf -a {GUEST} --backend rnic --op {op} --size 4K --seconds 0.05 --json")
     });
-    let output = Lab::enter()
-        .guest(format!("{} && {} --latency", runs.join(" && "), runs[2]))
-        .succeed();
+    let output =
+        Lab::enter().guest(format!("{} && {} --latency", runs.join(" && "), runs[2])).succeed();
     assert_eq!(
-        (
-            output.matches("ops_per_second").count(),
-            output.matches("latency_p50").count()
-        ),
+        (output.matches("ops_per_second").count(), output.matches("latency_p50").count()),
         (3, 1)
     );
 }
@@ -75,12 +59,9 @@ fn perf_runs_every_operation_offloaded() {
 #[ignore = "needs the siw lab"]
 fn devices_lists_siw() {
     let output = Lab::enter().guest(format!("{IWARP} devices")).succeed();
-    for text in [
-        "siw0 (software iWARP)",
-        &GUEST.to_string(),
-        "IRD 128",
-        "no: siw0 is a software device",
-    ] {
+    for text in
+        ["siw0 (software iWARP)", &GUEST.to_string(), "IRD 128", "no: siw0 is a software device"]
+    {
         assert!(output.contains(text), "{output}");
     }
 }
@@ -91,11 +72,7 @@ fn errors_say_what_to_do() {
     let lab = Lab::enter();
     let fails = |command: String, advice: &str| {
         let exit = lab.guest(command).wait();
-        assert!(
-            exit.code == 1 && exit.output.contains(advice),
-            "{}",
-            exit.output
-        );
+        assert!(exit.code == 1 && exit.output.contains(advice), "{}", exit.output);
     };
     let perf = format!("{IWARP} perf -a {GUEST} --op read --size 1M --seconds 0.05");
     fails(
@@ -107,22 +84,10 @@ fn errors_say_what_to_do() {
         format!("unshare -m sh -c 'mount --bind {with} {path} && {command}'")
     };
     let library = "/usr/lib/x86_64-linux-gnu/librdmacm.so.1";
+    fails(hide(library, "/dev/null", &format!("{perf} --backend rnic")), "install rdma-core");
+    lab.guest(hide(library, "/dev/null", &format!("{perf} --software-devices"))).succeed();
     fails(
-        hide(library, "/dev/null", &format!("{perf} --backend rnic")),
-        "install rdma-core",
-    );
-    lab.guest(hide(
-        library,
-        "/dev/null",
-        &format!("{perf} --software-devices"),
-    ))
-    .succeed();
-    fails(
-        hide(
-            "/sys/class/infiniband",
-            "/mnt",
-            &format!("{perf} --backend rnic"),
-        ),
+        hide("/sys/class/infiniband", "/mnt", &format!("{perf} --backend rnic")),
         "no iWARP device",
     );
 }

@@ -16,11 +16,8 @@ fn ping_siw(lab: &Lab, options: &str, sizes: &[usize]) -> Vec<String> {
     let mut server = lab.guest(format!("rping -s -P -V -S 65535 -a {GUEST} -p {port}"));
     server.await_port(port);
     let run = |size| {
-        let output = ping(
-            lab,
-            format!("-c -V -C 3 -S {size} -a {GUEST} -p {port} {options}"),
-        )
-        .succeed();
+        let output =
+            ping(lab, format!("-c -V -C 3 -S {size} -a {GUEST} -p {port} {options}")).succeed();
         let moved = format!("{0} bytes read and {0} written back, all checked", 3 * size);
         assert!(output.contains(&moved), "{output}");
         output
@@ -37,11 +34,7 @@ fn serve_siw(lab: &Lab, options: &str, sizes: &[usize]) -> Vec<String> {
         let client = lab.guest(format!("rping -c -V -v -C 3 -S {size} -a {HOST} -p {port}"));
         let output = client.succeed();
         // It prints a round's data only after checking it.
-        assert_eq!(
-            output.matches("ping data: rdma-ping-").count(),
-            3,
-            "{output}"
-        );
+        assert_eq!(output.matches("ping data: rdma-ping-").count(), 3, "{output}");
         server.await_output("accepted")
     };
     let terms = sizes.iter().map(run).collect();
@@ -119,8 +112,5 @@ fn siw_rejects_a_request_for_markers() {
     let mut server = lab.guest(format!("rping -s -a {GUEST} -p {port}"));
     server.await_port(port);
     let exit = ping(&lab, format!("-c -C 1 -a {GUEST} -p {port} --markers")).wait();
-    assert!(
-        exit.code == 1 && exit.output.contains("rejected"),
-        "{exit:?}"
-    );
+    assert!(exit.code == 1 && exit.output.contains("rejected"), "{exit:?}");
 }

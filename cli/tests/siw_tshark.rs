@@ -37,10 +37,7 @@ fn examine(server: &str, options: &str, markers: bool) {
     let capture = lab.capture(port);
     let mut server = lab.guest(format!("{server} -a {GUEST} -p {port}"));
     server.await_port(port);
-    let client = format!(
-        "{} ping -c -V -C {ROUNDS} -a {GUEST} -p {port} {options}",
-        iwarp()
-    );
+    let client = format!("{} ping -c -V -C {ROUNDS} -a {GUEST} -p {port} {options}", iwarp());
     lab.host(client).succeed();
     let (fpdus, marker_count) = compare(&lab, &capture.finish(), port);
     // A round has four Sends, a Read Request, a Read Response and a Write.
@@ -81,11 +78,7 @@ fn tshark(lab: &Lab, file: &Path, port: u16) -> (Vec<Fpdu>, u64) {
 
 /// The same from `iwarp decode`, which must find nothing amiss in what our client sent.
 fn decode(lab: &Lab, file: &Path, port: u16) -> (Vec<Fpdu>, u64) {
-    let lines = lab.host(format!(
-        "{} decode --json {} 2>/dev/null",
-        iwarp(),
-        file.display()
-    ));
+    let lines = lab.host(format!("{} decode --json {} 2>/dev/null", iwarp(), file.display()));
     let (mut fpdus, mut markers) = (Vec::new(), 0);
     for line in lines.succeed().lines() {
         let event: Value = serde_json::from_str(line).unwrap();
@@ -98,10 +91,7 @@ fn decode(lab: &Lab, file: &Path, port: u16) -> (Vec<Fpdu>, u64) {
                 fpdus.push((from_server, number("opcode"), number("ulpdu_length")));
                 markers += number("markers");
             }
-            _ => assert!(
-                from_server && line.contains("the pad is not zero"),
-                "{line}"
-            ),
+            _ => assert!(from_server && line.contains("the pad is not zero"), "{line}"),
         }
     }
     (fpdus, markers)

@@ -86,9 +86,7 @@ fn server(address: SocketAddr) -> iwarp::Result<()> {
             continue;
         }
         let markers = incoming.request().markers;
-        let accepting = incoming
-            .configure(|config| config.markers(markers))
-            .prepare(&queue)?;
+        let accepting = incoming.configure(|config| config.markers(markers)).prepare(&queue)?;
         let region = accepting.expose(Buffer::zeroed(REGION), Access::all())?;
         for _ in 0..BATCH {
             accepting.receive(0, Buffer::zeroed(LONGEST_SEND))?;
@@ -205,10 +203,7 @@ fn churn(
         for _ in 0..session.due {
             queue.wait(PATIENCE)?;
         }
-        assert!(
-            queue.poll().is_none(),
-            "a completion that nothing asked for"
-        );
+        assert!(queue.poll().is_none(), "a completion that nothing asked for");
         tally.connections += 1;
     }
     Ok(tally)

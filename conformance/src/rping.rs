@@ -63,14 +63,7 @@ impl Client {
         outgoing.receive(0, Buffer::zeroed(MESSAGE_LEN))?;
         let source = outgoing.expose(Buffer::zeroed(size), Access::READ)?;
         let sink = outgoing.expose(Buffer::zeroed(size), Access::WRITE)?;
-        Ok(Self {
-            end: End {
-                connection: outgoing.connect(&[])?,
-                queue,
-            },
-            source,
-            sink,
-        })
+        Ok(Self { end: End { connection: outgoing.connect(&[])?, queue }, source, sink })
     }
 
     /// Has the server Read `text` and Write it back, and gives what the sink then holds.
@@ -95,16 +88,9 @@ impl Server {
     /// Accepts a client, whatever the size of its texts.
     pub fn accept(incoming: Incoming) -> Result<Self, Error> {
         let queue = CompletionQueue::new()?;
-        let accepting = incoming
-            .configure(|config| config.read_limits(1, 1))
-            .prepare(&queue)?;
+        let accepting = incoming.configure(|config| config.read_limits(1, 1)).prepare(&queue)?;
         accepting.receive(0, Buffer::zeroed(MESSAGE_LEN))?;
-        Ok(Self {
-            end: End {
-                connection: accepting.accept(&[])?,
-                queue,
-            },
-        })
+        Ok(Self { end: End { connection: accepting.accept(&[])?, queue } })
     }
 
     /// Serves one round, and gives its text: `None` if the client closed instead.
@@ -121,20 +107,9 @@ impl Server {
         connection.send(0, &[0; MESSAGE_LEN])?;
 
         let sink = advertised(self.end.message()?.ok_or(Error::Closed)?);
-        text.truncate(
-            text.iter()
-                .position(|&byte| byte == 0)
-                .map_or(text.len(), |nul| nul + 1),
-        );
+        text.truncate(text.iter().position(|&byte| byte == 0).map_or(text.len(), |nul| nul + 1));
         // As in rdma-core, the length that the sink advertises is left for the client to enforce.
-        connection.write(
-            0,
-            text.clone(),
-            RemoteBuffer {
-                len: text.len() as u64,
-                ..sink
-            },
-        )?;
+        connection.write(0, text.clone(), RemoteBuffer { len: text.len() as u64, ..sink })?;
         connection.send(0, &[0; MESSAGE_LEN])?;
         Ok(Some(text))
     }
@@ -149,11 +124,7 @@ impl Server {
 pub fn text(round: u64, size: usize) -> Vec<u8> {
     let letters = (b'A'..=b'z').cycle().skip((round % 58) as usize);
     let head = format!("rdma-ping-{round}: ").into_bytes();
-    head.into_iter()
-        .chain(letters)
-        .take(size.saturating_sub(1))
-        .chain([0])
-        .collect()
+    head.into_iter().chain(letters).take(size.saturating_sub(1)).chain([0]).collect()
 }
 
 /// The advertisement of `buffer`.
@@ -196,9 +167,8 @@ impl End {
         let Some(buffer) = self.next(Kind::Receive)? else {
             return Ok(None);
         };
-        let message = buffer[..]
-            .try_into()
-            .or(Err(Error::Protocol("a Send is not 16 bytes long")))?;
+        let message =
+            buffer[..].try_into().or(Err(Error::Protocol("a Send is not 16 bytes long")))?;
         self.connection.receive(0, buffer)?;
         Ok(Some(message))
     }

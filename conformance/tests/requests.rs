@@ -12,25 +12,14 @@ use iwarp_conformance::peer::{
 fn atomics_of_several_connections_lose_no_update() {
     const PEERS: u64 = 4;
     const ADDS: u64 = 2000;
-    let (region, start) = (
-        SharedRegion::new(Buffer::zeroed(8)),
-        Barrier::new(PEERS as usize),
-    );
+    let (region, start) = (SharedRegion::new(Buffer::zeroed(8)), Barrier::new(PEERS as usize));
     let count = || {
         // A queue of its own, so that another thread serves each connection.
         let (mut peer, connection, _queue) = accepted(&Config::default());
-        let exposed = connection
-            .expose_at(region.clone(), Access::ATOMIC, 0)
-            .unwrap();
-        let target = Address {
-            stag: exposed.remote().stag,
-            offset: 0,
-        };
-        let add = Segment::atomic_request(AtomicRequest {
-            id: 0,
-            target,
-            atomic: Atomic::fetch_add(1),
-        });
+        let exposed = connection.expose_at(region.clone(), Access::ATOMIC, 0).unwrap();
+        let target = Address { stag: exposed.remote().stag, offset: 0 };
+        let add =
+            Segment::atomic_request(AtomicRequest { id: 0, target, atomic: Atomic::fetch_add(1) });
         start.wait();
         let mut originals = Vec::new();
         for _ in 0..ADDS / 8 {
@@ -51,15 +40,8 @@ fn atomics_of_several_connections_lose_no_update() {
 #[test]
 fn an_ird_of_three_admits_four_reads_and_not_five() {
     let (mut peer, _connection, _queue) = accepted(&Config::default().read_limits(3, 0));
-    let at = Address {
-        stag: Stag(1),
-        offset: 0,
-    };
-    let read = Segment::read_request(ReadRequest {
-        sink: at,
-        len: 0,
-        source: at,
-    });
+    let at = Address { stag: Stag(1), offset: 0 };
+    let read = Segment::read_request(ReadRequest { sink: at, len: 0, source: at });
     peer.send_all(vec![read.clone(); 4]).unwrap();
     assert!((0..4).all(|_| peer.receive().unwrap().is(Opcode::ReadResponse)));
     peer.send_all(vec![read; 5]).unwrap();

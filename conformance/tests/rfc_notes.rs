@@ -17,10 +17,7 @@ fn rfc_notes_name_only_what_exists() {
 fn a_name_that_does_not_exist_is_found() {
     let text =
         "`crc/checked` `crc/unchecked` `mulpdu` `names` `no_such_test` `mpa/src/` `mpa/x.rs`";
-    assert_eq!(
-        unknown_names(text),
-        ["crc/unchecked", "names", "no_such_test", "mpa/x.rs"]
-    );
+    assert_eq!(unknown_names(text), ["crc/unchecked", "names", "no_such_test", "mpa/x.rs"]);
 }
 
 #[test]
@@ -48,9 +45,7 @@ fn unknown_names(text: &str) -> Vec<&str> {
     let mut known: HashSet<_> = Case::all().map(|case| case.topic().to_owned()).collect();
     collect_tests(Path::new(ROOT), &mut known);
     let is_path = |name: &str| name.contains('/') && Path::new(ROOT).join(name).exists();
-    names(text)
-        .filter(|&name| !known.contains(name) && !is_path(name))
-        .collect()
+    names(text).filter(|&name| !known.contains(name) && !is_path(name)).collect()
 }
 
 /// Adds the name of each function under `dir` that follows a test attribute.

@@ -48,12 +48,7 @@ fn siw_as_initiator_in_the_peer_to_peer_model_sends_its_rtr() {
     let cases = Vec::from_iter(Case::all().filter(|case| case.matches("rtr/")));
     let report = suite::run(&target, &cases, &options(), |_| ());
     let counts = [Verdict::Pass, Verdict::Skip].map(|it| report.count(it));
-    assert_eq!(
-        (counts, report.outcomes.len()),
-        ([5, 3], 8),
-        "{:#}",
-        report.to_json()
-    );
+    assert_eq!((counts, report.outcomes.len()), ([5, 3], 8), "{:#}", report.to_json());
 }
 
 fn initiator(lab: &Lab, loops: usize) -> (Target, Process) {
@@ -70,10 +65,7 @@ fn initiator(lab: &Lab, loops: usize) -> (Target, Process) {
 }
 
 fn options() -> Options {
-    Options {
-        timeout: Duration::from_secs(15),
-        ..Options::default()
-    }
+    Options { timeout: Duration::from_secs(15), ..Options::default() }
 }
 
 /// Runs every case that is not disruptive. Each of `departures` must be found, in these words.
@@ -96,9 +88,7 @@ fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
 
     for &(topic, evidence) in departures {
         let outcome = report.outcomes.iter().find(|it| it.case.topic() == topic);
-        let Outcome {
-            verdict, detail, ..
-        } = outcome.unwrap();
+        let Outcome { verdict, detail, .. } = outcome.unwrap();
         assert!(
             *verdict == Verdict::Fail && detail.contains(evidence),
             "{topic}: {verdict}: {detail}"

@@ -103,10 +103,7 @@ fn siw_fails_a_reply_with_an_early_fpdu_behind_it() {
     let queue = CompletionQueue::new().unwrap();
     let (client, connection) = speak_first(&lab, &queue, patient().policy(Early));
     let output = client.wait().output;
-    assert!(
-        output.contains("RDMA_CM_EVENT_CONNECT_ERROR, error: -22"),
-        "{output}"
-    );
+    assert!(output.contains("RDMA_CM_EVENT_CONNECT_ERROR, error: -22"), "{output}");
     let error = connection.closed(DEADLINE).unwrap_err();
     assert!(matches!(error, Error::Io { .. }), "{error}");
 }
@@ -198,11 +195,7 @@ fn siw_delivers_the_private_data_of_our_reject() {
 #[test]
 #[ignore = "needs the siw lab"]
 fn a_mirrored_terminate_is_reported_with_its_real_meaning() {
-    const UNKNOWN: RemoteBuffer = RemoteBuffer {
-        stag: Stag(0x0bad_0bad),
-        offset: 0,
-        len: 8,
-    };
+    const UNKNOWN: RemoteBuffer = RemoteBuffer { stag: Stag(0x0bad_0bad), offset: 0, len: 8 };
     let lab = Lab::enter();
     let draws = |offend: fn(&Connection), code, meaning| {
         let queue = CompletionQueue::new().unwrap();
@@ -215,17 +208,10 @@ fn a_mirrored_terminate_is_reported_with_its_real_meaning() {
         let error = connection.closed(DEADLINE).unwrap_err();
         assert_eq!(error.terminate_code(), Some(code), "{error}");
         let text = error.to_string();
-        assert!(
-            text.contains(meaning) && text.contains("mirrored"),
-            "{text}"
-        );
+        assert!(text.contains(meaning) && text.contains("mirrored"), "{text}");
     };
     let long_send = |it: &Connection| post_sends(it, 1, HELLO_LEN + 1);
-    draws(
-        long_send,
-        TerminateCode::new(1, 2, 2),
-        "no buffer available",
-    );
+    draws(long_send, TerminateCode::new(1, 2, 2), "no buffer available");
     let write = |it: &Connection| it.write(0, &[0; 8], UNKNOWN).unwrap();
     draws(write, TerminateCode::new(1, 1, 0), "invalid STag");
     let read = |it: &Connection| it.read(0, Buffer::zeroed(8), UNKNOWN).unwrap();
@@ -236,9 +222,7 @@ const RDMA_SERVER: &str = "rdma_server -s";
 
 /// The defaults, with time for an emulated peer.
 fn patient() -> Config {
-    Config::default()
-        .startup_timeout(DEADLINE)
-        .close_timeout(DEADLINE)
+    Config::default().startup_timeout(DEADLINE).close_timeout(DEADLINE)
 }
 
 /// Starts a server in the guest, whose command line ends with its option for an address.
@@ -246,10 +230,7 @@ fn dial(lab: &Lab, server: &str, queue: &CompletionQueue, config: Config) -> (Pr
     let port = lab.port();
     let mut server = lab.guest(format!("{server} {GUEST} -p {port}"));
     server.await_port(port);
-    (
-        server,
-        Outgoing::new((GUEST, port), queue, &config).unwrap(),
-    )
+    (server, Outgoing::new((GUEST, port), queue, &config).unwrap())
 }
 
 /// Starts a client in the guest, and waits for its Request.

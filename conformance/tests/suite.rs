@@ -49,24 +49,16 @@ fn expected_failures_name_real_cases() {
     let text = "# siw\n\n responder/crc/generated # a comment\n";
     let expected: ExpectedFailures = text.parse().unwrap();
     let listed = select("").into_iter().filter(|&it| expected.contains(it));
-    assert_eq!(
-        Vec::from_iter(listed.map(|it| it.name())),
-        ["responder/crc/generated"]
-    );
+    assert_eq!(Vec::from_iter(listed.map(|it| it.name())), ["responder/crc/generated"]);
     let error = "\ncrc/generated".parse::<ExpectedFailures>().unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        r#"line 2: there is no case named "crc/generated""#
-    );
+    assert_eq!(error.to_string(), r#"line 2: there is no case named "crc/generated""#);
 }
 
 /// `iwarp ping` opens its buffers only as far as rping needs, which must not count against it.
 #[test]
 fn a_foreign_responder_of_either_revision_fails_nothing() {
     for revision in [Revision::Two, Revision::One] {
-        let config = Config::default()
-            .revision(revision)
-            .startup_timeout(Duration::from_secs(600));
+        let config = Config::default().revision(revision).startup_timeout(Duration::from_secs(600));
         let listener = Listener::bind("127.0.0.1:0", &config).unwrap();
         let target = Target::responder([listener.local_addr()]);
         thread::spawn(move || {
@@ -82,20 +74,11 @@ fn a_foreign_responder_of_either_revision_fails_nothing() {
         cases.retain(|case| !case.matches("timed-out"));
         let report = suite::run(&target, &cases, &patient(), |_| ());
         assert_eq!(unless(&report, &[Verdict::Pass, Verdict::Skip]), [""; 0]);
-        let verdict = |topic| {
-            report
-                .outcomes
-                .iter()
-                .find(|it| it.case.topic() == topic)
-                .unwrap()
-                .verdict
-        };
+        let verdict =
+            |topic| report.outcomes.iter().find(|it| it.case.topic() == topic).unwrap().verdict;
         assert_eq!(verdict("untagged/too-long"), Verdict::Pass);
         assert_eq!(verdict("untagged/header-cut-short"), Verdict::Skip);
-        assert_eq!(
-            verdict("enhanced/spoken") == Verdict::Pass,
-            revision == Revision::Two
-        );
+        assert_eq!(verdict("enhanced/spoken") == Verdict::Pass, revision == Revision::Two);
     }
 }
 
@@ -121,10 +104,7 @@ fn a_foreign_initiator_that_falls_back_fails_nothing() {
         report
     });
     assert_eq!(unless(&report, &[Verdict::Pass, Verdict::Skip]), [""; 0]);
-    let rtr = report
-        .outcomes
-        .iter()
-        .find(|it| it.case.matches("rtr/no-match"));
+    let rtr = report.outcomes.iter().find(|it| it.case.matches("rtr/no-match"));
     assert_eq!(rtr.unwrap().verdict, Verdict::Pass);
 }
 
@@ -132,10 +112,7 @@ fn a_foreign_initiator_that_falls_back_fails_nothing() {
 fn a_target_that_hangs_is_reported() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let lost = lost(listener.local_addr().unwrap(), Duration::from_millis(300));
-    assert!(
-        lost.starts_with("the target hangs: a lawful Request drew nothing"),
-        "{lost}"
-    );
+    assert!(lost.starts_with("the target hangs: a lawful Request drew nothing"), "{lost}");
 }
 
 #[test]
@@ -149,40 +126,24 @@ fn a_target_that_dies_is_reported() {
         drop(connection);
     });
     let lost = lost(address, Duration::from_secs(8));
-    assert!(
-        lost.starts_with("the target has died: connecting to"),
-        "{lost}"
-    );
+    assert!(lost.starts_with("the target has died: connecting to"), "{lost}");
 }
 
 #[test]
 fn an_initiator_that_never_comes_is_reported() {
     let target = Target::initiator(TcpListener::bind("127.0.0.1:0").unwrap());
-    let options = Options {
-        startup_limit: Duration::from_millis(200),
-        ..patient()
-    };
+    let options = Options { startup_limit: Duration::from_millis(200), ..patient() };
     let report = suite::run(&target, &select(""), &options, |_| ());
     let lost = "the target cannot be reached: no initiator connected for 200ms";
     assert_eq!(report.lost.as_deref(), Some(lost));
-    assert_eq!(
-        report.count(Verdict::Inconclusive),
-        select("initiator/").len()
-    );
+    assert_eq!(report.count(Verdict::Inconclusive), select("initiator/").len());
 }
 
 /// What a run that must lose its target says of it.
 fn lost(address: SocketAddr, timeout: Duration) -> String {
-    let options = Options {
-        timeout,
-        ..patient()
-    };
-    let report = suite::run(
-        &Target::responder([address]),
-        &select("responder/crc"),
-        &options,
-        |_| (),
-    );
+    let options = Options { timeout, ..patient() };
+    let report =
+        suite::run(&Target::responder([address]), &select("responder/crc"), &options, |_| ());
     assert_eq!(unless(&report, &[Verdict::Inconclusive]), [""; 0]);
     assert!(!report.is_success(&ExpectedFailures::default()));
     report.lost.unwrap()
@@ -193,18 +154,10 @@ fn select(pattern: &str) -> Vec<Case> {
 }
 
 fn patient() -> Options {
-    Options {
-        timeout: Duration::from_secs(60),
-        ..Options::default()
-    }
+    Options { timeout: Duration::from_secs(60), ..Options::default() }
 }
 
 fn unless(report: &Report, allowed: &[Verdict]) -> Vec<String> {
-    let others = report
-        .outcomes
-        .iter()
-        .filter(|it| !allowed.contains(&it.verdict));
-    others
-        .map(|it| format!("{:?}: {}: {}", it.case, it.verdict, it.detail))
-        .collect()
+    let others = report.outcomes.iter().filter(|it| !allowed.contains(&it.verdict));
+    others.map(|it| format!("{:?}: {}: {}", it.case, it.verdict, it.detail)).collect()
 }

@@ -56,9 +56,7 @@ impl Header {
     #[inline]
     pub fn parse(segment: &[u8]) -> Result<(Self, &[u8]), Error> {
         let control = *segment.first().ok_or(Error::Truncated)?;
-        let (bytes, payload) = segment
-            .split_at_checked(len_of(control))
-            .ok_or(Error::Truncated)?;
+        let (bytes, payload) = segment.split_at_checked(len_of(control)).ok_or(Error::Truncated)?;
         let (tagged, version) = (control & TAGGED != 0, control & 3);
         if version != VERSION {
             return Err(Error::Version { version, tagged });
@@ -78,14 +76,7 @@ impl Header {
                 offset: word(14),
             },
         };
-        Ok((
-            Self {
-                last: control & LAST != 0,
-                ulp_control: bytes[1],
-                target,
-            },
-            payload,
-        ))
+        Ok((Self { last: control & LAST != 0, ulp_control: bytes[1], target }, payload))
     }
 
     /// The header's bytes.
@@ -100,12 +91,7 @@ impl Header {
                 bytes[2..6].copy_from_slice(&stag.0.to_be_bytes());
                 bytes[6..14].copy_from_slice(&offset.to_be_bytes());
             }
-            Target::Untagged {
-                ulp_data,
-                queue,
-                msn,
-                offset,
-            } => {
+            Target::Untagged { ulp_data, queue, msn, offset } => {
                 bytes[2..6].copy_from_slice(&ulp_data.to_be_bytes());
                 bytes[6..10].copy_from_slice(&queue.to_be_bytes());
                 bytes[10..14].copy_from_slice(&msn.to_be_bytes());
@@ -153,9 +139,5 @@ const VERSION: u8 = 1;
 
 #[inline]
 fn len_of(control: u8) -> usize {
-    if control & TAGGED != 0 {
-        Header::TAGGED_LEN
-    } else {
-        Header::UNTAGGED_LEN
-    }
+    if control & TAGGED != 0 { Header::TAGGED_LEN } else { Header::UNTAGGED_LEN }
 }

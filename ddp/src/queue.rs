@@ -34,10 +34,7 @@ impl Queue {
         payload: &[u8],
     ) -> Result<Option<u32>, Error> {
         if msn != self.msn {
-            return Err(Error::Msn {
-                expected: self.msn,
-                got: msn,
-            });
+            return Err(Error::Msn { expected: self.msn, got: msn });
         }
         let sink = sink.ok_or(Error::NoBuffer)?;
         let capacity = u32::try_from(sink.room()).unwrap_or(u32::MAX);
@@ -47,9 +44,7 @@ impl Queue {
         if payload.len() > (capacity - offset) as usize {
             return Err(Error::TooLong { capacity });
         }
-        self.fill
-            .get_or_insert_default()
-            .place(sink, offset as usize, payload);
+        self.fill.get_or_insert_default().place(sink, offset as usize, payload);
         if !last {
             return Ok(None);
         }

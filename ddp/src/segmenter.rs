@@ -25,12 +25,7 @@ impl Segmenter {
     /// A segmenter for a message of `len` bytes whose first byte goes to `target`.
     #[inline]
     pub fn new(ulp_control: u8, target: Target, len: u32) -> Self {
-        Self {
-            ulp_control,
-            target,
-            done: 0,
-            len,
-        }
+        Self { ulp_control, target, done: 0, len }
     }
 
     /// The bytes that earlier segments carried.
@@ -56,11 +51,7 @@ impl Segmenter {
             Target::Untagged { offset, .. } => *offset = offset.wrapping_add(len),
         }
         Segment {
-            header: Header {
-                last: self.done == self.len,
-                ulp_control: self.ulp_control,
-                target,
-            },
+            header: Header { last: self.done == self.len, ulp_control: self.ulp_control, target },
             payload: start as usize..self.done as usize,
         }
     }

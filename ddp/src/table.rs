@@ -33,11 +33,7 @@ pub struct Table<R> {
 impl<R: Region> Table<R> {
     /// An empty table. Its STags are as hard to guess as `key` (RFC 5040 section 8.1.1).
     pub fn new(key: [u8; 16]) -> Self {
-        Self {
-            entries: FxHashMap::default(),
-            generator: SipHasher13::new_with_key(&key),
-            drawn: 0,
-        }
+        Self { entries: FxHashMap::default(), generator: SipHasher13::new_with_key(&key), drawn: 0 }
     }
 
     /// Gives `region` an STag, with its first byte at tagged offset `base`. Hands the region back
@@ -60,15 +56,7 @@ impl<R: Region> Table<R> {
         if base.checked_add(len as u64).is_none() || self.entries.contains_key(&stag) {
             return Err(region);
         }
-        self.entries.insert(
-            stag,
-            Entry {
-                region,
-                base,
-                len,
-                access: Some(access),
-            },
-        );
+        self.entries.insert(stag, Entry { region, base, len, access: Some(access) });
         Ok(stag)
     }
 
@@ -79,10 +67,7 @@ impl<R: Region> Table<R> {
 
     /// Ends all access through `stag`. The region stays until it is removed.
     pub fn invalidate(&mut self, stag: Stag) -> Result<(), AccessError> {
-        let access = self
-            .entries
-            .get_mut(&stag)
-            .and_then(|entry| entry.access.take());
+        let access = self.entries.get_mut(&stag).and_then(|entry| entry.access.take());
         access.map(drop).ok_or(AccessError::InvalidStag)
     }
 
@@ -129,10 +114,7 @@ impl<R: Region> Table<R> {
         len: usize,
         needs: Access,
     ) -> Result<(&mut R, Range<usize>), AccessError> {
-        let entry = self
-            .entries
-            .get_mut(&stag)
-            .ok_or(AccessError::InvalidStag)?;
+        let entry = self.entries.get_mut(&stag).ok_or(AccessError::InvalidStag)?;
         let range = entry.check(offset, len, needs)?;
         Ok((&mut entry.region, range))
     }
@@ -171,9 +153,7 @@ pub fn locate(
 
 impl<R> fmt::Debug for Table<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Table")
-            .field("regions", &self.entries.len())
-            .finish_non_exhaustive()
+        f.debug_struct("Table").field("regions", &self.entries.len()).finish_non_exhaustive()
     }
 }
 

@@ -9,22 +9,12 @@ use iwarp_ddp::{
 use iwarp_testkit::{Buffer, STALE, hex, pattern};
 use proptest::{prelude::*, test_runner::RngSeed};
 
-const TAGGED: Target = Target::Tagged {
-    stag: Stag(0x0102_0304),
-    offset: 0x0506_0708_090a_0b0c,
-};
-const UNTAGGED: Target = Target::Untagged {
-    ulp_data: 0x0102_0304,
-    queue: 5,
-    msn: 6,
-    offset: 0,
-};
+const TAGGED: Target = Target::Tagged { stag: Stag(0x0102_0304), offset: 0x0506_0708_090a_0b0c };
+const UNTAGGED: Target = Target::Untagged { ulp_data: 0x0102_0304, queue: 5, msn: 6, offset: 0 };
 
 fn segments(target: Target, len: usize, mulpdu: usize) -> Vec<Segment> {
-    let (mut segmenter, mut all) = (
-        Segmenter::new(0x43, target, len as u32),
-        Vec::<Segment>::new(),
-    );
+    let (mut segmenter, mut all) =
+        (Segmenter::new(0x43, target, len as u32), Vec::<Segment>::new());
     while !all.last().is_some_and(|it| it.header.last) {
         all.push(segmenter.next(mulpdu));
     }
@@ -40,14 +30,7 @@ fn headers() {
         (UNTAGGED, true, "41 43 01020304 00000005 00000006 00000000"),
         (UNTAGGED, false, "01 43 01020304 00000005 00000006 00000000"),
     ] {
-        let (header, mut bytes) = (
-            Header {
-                last,
-                ulp_control: 0x43,
-                target,
-            },
-            hex(text),
-        );
+        let (header, mut bytes) = (Header { last, ulp_control: 0x43, target }, hex(text));
         assert_eq!(*header.emit(), bytes);
         for len in 0..bytes.len() {
             assert_eq!(Header::parse(&bytes[..len]), Err(Error::Truncated));
@@ -69,10 +52,7 @@ fn headers() {
 #[test]
 fn the_example_of_segmentation() {
     let cuts = |target, len| {
-        segments(target, len, 1500)
-            .into_iter()
-            .map(|it| it.payload.len())
-            .collect::<Vec<_>>()
+        segments(target, len, 1500).into_iter().map(|it| it.payload.len()).collect::<Vec<_>>()
     };
     assert_eq!(cuts(UNTAGGED, 2048), [1482, 566]);
     assert_eq!(cuts(TAGGED, 2048), [1486, 562]);
@@ -92,13 +72,8 @@ fn tagged_checks() {
     let mut table = Table::new([1; 16]);
     let mut expose = |base, access| table.insert(vec![0; 8], base, access).unwrap();
     let [good, revoked, invalidated] = [(); 3].map(|()| expose(100, Access::WRITE));
-    let (unwritable, top) = (
-        expose(100, !Access::WRITE),
-        expose(u64::MAX - 8, Access::WRITE),
-    );
-    let foreign = Table::new([2; 16])
-        .insert(vec![0; 8], 100, Access::WRITE)
-        .unwrap();
+    let (unwritable, top) = (expose(100, !Access::WRITE), expose(u64::MAX - 8, Access::WRITE));
+    let foreign = Table::new([2; 16]).insert(vec![0; 8], 100, Access::WRITE).unwrap();
     assert_eq!(table.remove(revoked), Some(vec![0; 8]));
     assert_eq!(table.invalidate(invalidated), Ok(()));
     for (what, stag, offset, len, code) in [
@@ -115,11 +90,7 @@ fn tagged_checks() {
     ] {
         let error = table.place(stag, offset, &vec![1; len]).unwrap_err();
         assert_eq!(Error::from(error).type_and_code(), (1, code), "{what}");
-        assert_eq!(
-            table.place(stag, offset, &[]),
-            Ok(None),
-            "{what}, but empty"
-        );
+        assert_eq!(table.place(stag, offset, &[]), Ok(None), "{what}, but empty");
     }
     assert!(table.regions_mut().all(|region| *region == [0; 8]));
     for (stag, base) in [(good, 100), (top, u64::MAX - 8)] {
@@ -128,10 +99,7 @@ fn tagged_checks() {
         assert_eq!(table.remove(stag).unwrap(), b"a\0\0\0\0\0yz");
     }
     assert_eq!(table.invalidate(invalidated), Err(AccessError::InvalidStag));
-    assert_eq!(
-        table.insert(vec![0; 8], u64::MAX - 7, Access::WRITE),
-        Err(vec![0; 8])
-    );
+    assert_eq!(table.insert(vec![0; 8], u64::MAX - 7, Access::WRITE), Err(vec![0; 8]));
 }
 
 /// RFC 5042 section 6.3.5.
@@ -143,10 +111,7 @@ fn no_right_implies_another() {
         for needs in Access::all() {
             let expected = (has == needs).then_some(0..8).ok_or(AccessError::Rights);
             assert_eq!(table.resolve(stag, 0, 8, needs).map(|it| it.1), expected);
-            assert_eq!(
-                table.resolve_mut(stag, 0, 8, needs).map(|it| it.1),
-                expected
-            );
+            assert_eq!(table.resolve_mut(stag, 0, 8, needs).map(|it| it.1), expected);
         }
     }
 }
@@ -180,12 +145,7 @@ fn untagged_checks() {
         ("too long", true, (1, 0), 9, 5),
         ("ends after", true, (1, 7), 2, 5),
     ] {
-        let result = queue.place(
-            posted.then_some(&mut buffer[..]),
-            position,
-            true,
-            &vec![1; len],
-        );
+        let result = queue.place(posted.then_some(&mut buffer[..]), position, true, &vec![1; len]);
         assert_eq!(result.unwrap_err().type_and_code(), (2, code), "{what}");
         assert!(buffer == [STALE; 8] && !queue.is_mid_message(), "{what}");
     }
@@ -195,23 +155,11 @@ fn untagged_checks() {
 #[test]
 fn segments_come_in_any_order_and_holes_show_nothing_stale() {
     let (mut queue, mut buffer) = (Queue::new(1), vec![STALE; 8]);
-    assert_eq!(
-        queue.place(Some(&mut buffer), (1, 4), false, b"ef"),
-        Ok(None)
-    );
-    assert_eq!(
-        queue.place(Some(&mut buffer), (1, 0), false, b"xb"),
-        Ok(None)
-    );
-    assert_eq!(
-        queue.place(Some(&mut buffer), (1, 0), false, b"a"),
-        Ok(None)
-    );
+    assert_eq!(queue.place(Some(&mut buffer), (1, 4), false, b"ef"), Ok(None));
+    assert_eq!(queue.place(Some(&mut buffer), (1, 0), false, b"xb"), Ok(None));
+    assert_eq!(queue.place(Some(&mut buffer), (1, 0), false, b"a"), Ok(None));
     assert!(queue.is_mid_message());
-    assert_eq!(
-        queue.place(Some(&mut buffer), (1, 7), true, b""),
-        Ok(Some(7))
-    );
+    assert_eq!(queue.place(Some(&mut buffer), (1, 7), true, b""), Ok(Some(7)));
     assert_eq!(buffer, b"ab\0\0ef\0\xee");
 }
 
@@ -220,10 +168,7 @@ fn segments_come_in_any_order_and_holes_show_nothing_stale() {
 fn the_msn_wraps_to_zero() {
     let mut queue = Queue::new(u32::MAX);
     for msn in [u32::MAX, 0, 1] {
-        assert_eq!(
-            queue.place(Some(&mut [][..]), (msn, 0), true, b""),
-            Ok(Some(0))
-        );
+        assert_eq!(queue.place(Some(&mut [][..]), (msn, 0), true, b""), Ok(Some(0)));
     }
 }
 

@@ -25,11 +25,7 @@ pub(crate) struct Dice<'a> {
 
 impl<'a> Dice<'a> {
     pub(crate) fn new(input: &'a [u8]) -> Self {
-        Self {
-            input: Unstructured::new(input),
-            lawful: false,
-            spent: 0,
-        }
+        Self { input: Unstructured::new(input), lawful: false, spent: 0 }
     }
 
     /// Whether to stop. A run that moves megabytes finds no more than a short one, and is slow.
@@ -43,9 +39,7 @@ impl<'a> Dice<'a> {
 
     /// Up to `len` bytes of the input.
     pub(crate) fn bytes(&mut self, len: usize) -> &'a [u8] {
-        self.input
-            .bytes(len.min(self.input.len()))
-            .unwrap_or_default()
+        self.input.bytes(len.min(self.input.len())).unwrap_or_default()
     }
 
     pub(crate) fn upto(&mut self, max: usize) -> usize {
@@ -81,10 +75,7 @@ impl<'a> Dice<'a> {
     pub(crate) fn buffer(&mut self, len: usize) -> Buffer {
         let seed = self.any::<u8>();
         let piece = [0, 0, 7, 2500][usize::from(seed % 4)];
-        Buffer {
-            bytes: pattern(seed.into(), len),
-            piece,
-        }
+        Buffer { bytes: pattern(seed.into(), len), piece }
     }
 
     pub(crate) fn access(&mut self) -> Access {
@@ -103,10 +94,8 @@ impl<'a> Dice<'a> {
     /// A range that `grants` opens to `right`, if there is one, or a near miss.
     pub(crate) fn aim(&mut self, grants: &Grants, right: Access) -> Option<(Address, usize)> {
         let any = self.fault();
-        let open = grants
-            .all
-            .iter()
-            .filter(|it| any || it.access.is_some_and(|has| has.contains(right)));
+        let open =
+            grants.all.iter().filter(|it| any || it.access.is_some_and(|has| has.contains(right)));
         let open: Vec<_> = open.collect();
         let grant = open.get(self.upto(open.len().saturating_sub(1)))?;
         let size = grant.size;
@@ -122,10 +111,7 @@ impl<'a> Dice<'a> {
                 return None;
             }
         }
-        let mut at = Address {
-            stag: grant.stag,
-            offset: grant.base.wrapping_add(start as u64),
-        };
+        let mut at = Address { stag: grant.stag, offset: grant.base.wrapping_add(start as u64) };
         if self.fault() {
             match self.upto(5) {
                 0 => len += 1,
@@ -133,8 +119,7 @@ impl<'a> Dice<'a> {
                 2 => at.offset = at.offset.wrapping_sub(1),
                 3 => {
                     at.offset =
-                        at.offset
-                            .wrapping_add(self.pick(&[8, 1 << 32, 8u64.wrapping_neg()]))
+                        at.offset.wrapping_add(self.pick(&[8, 1 << 32, 8u64.wrapping_neg()]))
                 }
                 4 => at.offset = u64::MAX - 7,
                 _ => at.stag = Stag(at.stag.0 ^ 1 << self.upto(31)),
@@ -149,37 +134,21 @@ impl<'a> Dice<'a> {
         let mut word = || self.pick(&[0, !0, 1, 0x8080_8080_8080_8080, 1 << 31, 0xff00]);
         match (word(), word(), word(), self.any()) {
             (mask, _, _, false) => Atomic::FetchAdd { add, mask },
-            (compare, compare_mask, swap_mask, true) => Atomic::CompareSwap {
-                compare,
-                compare_mask,
-                swap: add,
-                swap_mask,
-            },
+            (compare, compare_mask, swap_mask, true) => {
+                Atomic::CompareSwap { compare, compare_mask, swap: add, swap_mask }
+            }
         }
     }
 
     pub(crate) fn framing(&mut self) -> Framing {
-        Framing {
-            markers: self.any(),
-            crc: self.any(),
-        }
+        Framing { markers: self.any(), crc: self.any() }
     }
 
     pub(crate) fn config(&mut self) -> Config {
         let Framing { markers, crc } = self.framing();
-        let rtr = [
-            RtrSet::READ,
-            RtrSet::empty(),
-            RtrSet::SEND,
-            RtrSet::WRITE,
-            RtrSet::all(),
-        ];
+        let rtr = [RtrSet::READ, RtrSet::empty(), RtrSet::SEND, RtrSet::WRITE, RtrSet::all()];
         let mut depth = || {
-            if self.fault() {
-                0
-            } else {
-                self.pick(&[4, 1, 2, 3, 32])
-            }
+            if self.fault() { 0 } else { self.pick(&[4, 1, 2, 3, 32]) }
         };
         let (ird, ord) = (depth(), depth());
         Config {

@@ -27,20 +27,12 @@ impl Grants {
         assert_eq!(stag.is_none(), wraps(base, size), "a region at {base:#x}");
         if let Some(stag) = stag {
             assert!(stag.0 != 0 && self.find(stag).is_none(), "{stag} is unfit");
-            self.all.push(Grant {
-                stag,
-                base,
-                size,
-                access: Some(access),
-                bytes: Some(bytes),
-            });
+            self.all.push(Grant { stag, base, size, access: Some(access), bytes: Some(bytes) });
         }
     }
 
     pub(crate) fn find(&mut self, stag: Stag) -> Option<&mut Grant> {
-        self.all
-            .iter_mut()
-            .find(|it| it.stag == stag && it.bytes.is_some())
+        self.all.iter_mut().find(|it| it.stag == stag && it.bytes.is_some())
     }
 
     pub(crate) fn revoke(&mut self, stag: Stag) -> Option<Vec<u8>> {
@@ -59,13 +51,8 @@ impl Grants {
         len: usize,
         right: Access,
     ) -> Result<&mut [u8], AccessError> {
-        let Some(Grant {
-            base,
-            size,
-            access: Some(access),
-            bytes: Some(bytes),
-            ..
-        }) = self.find(at.stag)
+        let Some(Grant { base, size, access: Some(access), bytes: Some(bytes), .. }) =
+            self.find(at.stag)
         else {
             return Err(AccessError::InvalidStag);
         };

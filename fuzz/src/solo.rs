@@ -33,11 +33,7 @@ pub(crate) fn play(input: &[u8], script: fn(&mut Solo, &mut Dice<'_>)) {
         let mut oracle = solo.oracle;
         oracle.flush();
         oracle.finish();
-        (
-            oracle.end.wire,
-            oracle.log,
-            oracle.end.conn.error().copied(),
-        )
+        (oracle.end.wire, oracle.log, oracle.end.conn.error().copied())
     };
     assert!(run(false) == run(true), "the split changed the result");
 }
@@ -49,17 +45,10 @@ impl Solo {
         let (ours, theirs) = (config.mpa, dice.framing());
         let flags = u8::from(theirs.markers) << 7 | u8::from(theirs.crc) << 6;
         let initiator = dice.any::<bool>();
-        let rtr = if initiator {
-            ours.rtr.bits()
-        } else {
-            dice.pick(&[0x4000, 0, 0x8000, 0x4000_0000])
-        };
+        let rtr =
+            if initiator { ours.rtr.bits() } else { dice.pick(&[0x4000, 0, 0x8000, 0x4000_0000]) };
         let word = u32::from(rtr != 0) << 31 | rtr | 3 << 16 | 3;
-        let key = if initiator {
-            naive::REPLY
-        } else {
-            naive::REQUEST
-        };
+        let key = if initiator { naive::REPLY } else { naive::REQUEST };
         let frame = match ours.revision {
             Revision::One => naive::startup(key, flags, 1, b"hello"),
             Revision::Two => naive::startup(key, flags | 0x10, 2, &word.to_be_bytes()),
@@ -71,24 +60,10 @@ impl Solo {
         oracle.flush();
         let wire = if initiator { frame } else { Vec::new() };
         let mut remote = Grants::default();
-        remote.expose(
-            Some(Stag(0xabcd_ef00)),
-            vec![0; 3000],
-            0x8000,
-            Access::all(),
-        );
-        let stream = naive::Stream::new(Framing {
-            markers: ours.markers,
-            crc: ours.crc || theirs.crc,
-        });
-        let mut solo = Self {
-            oracle,
-            remote,
-            msns,
-            stream,
-            wire,
-            fin: false,
-        };
+        remote.expose(Some(Stag(0xabcd_ef00)), vec![0; 3000], 0x8000, Access::all());
+        let stream =
+            naive::Stream::new(Framing { markers: ours.markers, crc: ours.crc || theirs.crc });
+        let mut solo = Self { oracle, remote, msns, stream, wire, fin: false };
         if !dice.rarely() {
             solo.read();
             solo.oracle.go_ahead();
@@ -112,10 +87,7 @@ impl Solo {
 
     /// Gives `segment` the MSN that is due.
     pub(crate) fn number(&mut self, segment: &mut Segment) {
-        if let Some(msn) = segment
-            .queue
-            .and_then(|queue| self.msns.get_mut(queue as usize))
-        {
+        if let Some(msn) = segment.queue.and_then(|queue| self.msns.get_mut(queue as usize)) {
             segment.msn = *msn;
             *msn = msn.wrapping_add(segment.last.into());
         }

@@ -14,9 +14,7 @@ fn main() -> Result<()> {
     let listener = Listener::bind("127.0.0.1:0", &Config::default())?;
     let address = listener.local_addr();
     let server = thread::spawn(move || serve(&listener));
-    let clients: Vec<_> = (0..CLIENTS)
-        .map(|_| thread::spawn(move || draw(address)))
-        .collect();
+    let clients: Vec<_> = (0..CLIENTS).map(|_| thread::spawn(move || draw(address))).collect();
 
     let mut tickets = Vec::new();
     for client in clients {

@@ -32,10 +32,7 @@ fn main() -> Result<()> {
     let server = thread::spawn(move || (0..2).try_for_each(|_| answer(listener.accept()?)));
     for flags in [TAKES_EARLY, 0] {
         let (answer, early) = ask(address, flags, b"hello")?;
-        println!(
-            "flags {flags}: \"{}\", early: {early}",
-            answer.escape_ascii()
-        );
+        println!("flags {flags}: \"{}\", early: {early}", answer.escape_ascii());
         assert_eq!((&answer[..], early), (&b"HELLO"[..], flags == TAKES_EARLY));
     }
     server.join().expect("the server does not panic")

@@ -17,10 +17,8 @@ const MAX_MESSAGE: usize = 4096;
 
 fn main() -> Result<()> {
     let mut listener = Listener::bind("127.0.0.1:0", &Config::default())?;
-    let mut server = Server {
-        queue: CompletionQueue::without_helper()?,
-        connections: HashMap::new(),
-    };
+    let mut server =
+        Server { queue: CompletionQueue::without_helper()?, connections: HashMap::new() };
     let mut client_queue = CompletionQueue::without_helper()?;
     let mut clients = HashMap::new();
     for message in ["one", "two", "three"] {
@@ -56,9 +54,8 @@ fn main() -> Result<()> {
                 _ => {
                     while let Some(done) = client_queue.poll() {
                         // Dropping the connection closes it, as long as its queue is polled.
-                        let (_connection, message) = clients
-                            .remove(&done.connection)
-                            .expect("a client has one completion");
+                        let (_connection, message) =
+                            clients.remove(&done.connection).expect("a client has one completion");
                         ensure!(&done.into_buffer()?[..] == message.as_bytes(), "a bad echo");
                         println!("echoed {message:?}");
                     }

@@ -52,11 +52,7 @@ impl Store {
         let queue = CompletionQueue::new()?;
         let connection = Connection::connect(server, &queue, &Config::default())?;
         let table = RemoteBuffer::from_bytes(&connection.peer_private_data())?;
-        Ok(Self {
-            queue,
-            connection,
-            table,
-        })
+        Ok(Self { queue, connection, table })
     }
 
     fn get(&self, key: &str) -> Result<Option<String>> {

@@ -185,11 +185,7 @@ mod tests {
     /// The back ends add these to the time, which would panic on overflow.
     #[test]
     fn endless_timeouts_are_cut_to_an_hour() {
-        let Config {
-            protocol,
-            peer_timeout,
-            ..
-        } = Config::default()
+        let Config { protocol, peer_timeout, .. } = Config::default()
             .startup_timeout(Duration::MAX)
             .receive_timeout(Duration::MAX)
             .close_timeout(Duration::MAX)

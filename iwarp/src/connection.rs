@@ -57,8 +57,7 @@ impl Connection {
     #[inline]
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
         let memory = sink.into().into_receive();
-        self.handle
-            .with(|engine, io, key| engine.post_receive(io, key, id, memory))
+        self.handle.with(|engine, io, key| engine.post_receive(io, key, id, memory))
     }
 
     /// Posts a [Send](Work::send). Its completion frees the memory, and does not prove delivery.
@@ -92,8 +91,7 @@ impl Connection {
     /// Posts any operation of the send queue.
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        self.handle
-            .with(|engine, io, key| engine.post(io, key, work, false))
+        self.handle.with(|engine, io, key| engine.post(io, key, work, false))
     }
 
     /// Posts a list, and sends it at once: in one system call, up to 256 KiB.
@@ -109,14 +107,11 @@ impl Connection {
         let mut list = list.into_iter();
         // The lock is not held across the iterator, which is the application's code.
         let posted = list.try_for_each(|work| {
-            self.handle
-                .with(|engine, io, key| engine.post(io, key, work, true))
+            self.handle.with(|engine, io, key| engine.post(io, key, work, true))
         });
         self.flush();
         posted.map_err(|PostError { error, memory }| {
-            let memory = std::iter::once(memory)
-                .chain(list.map(Work::into_memory))
-                .collect();
+            let memory = std::iter::once(memory).chain(list.map(Work::into_memory)).collect();
             PostError { error, memory }
         })
     }
@@ -147,8 +142,7 @@ impl Connection {
 
     /// Asks for one completion when `event` has happened, or with the error that rules it out.
     pub fn watch(&self, id: u64, event: Event) {
-        self.handle
-            .with(|engine, io, key| engine.watch(io, key, id, event));
+        self.handle.with(|engine, io, key| engine.watch(io, key, id, event));
     }
 
     /// Waits until both ends may send: for a responder, until it has the first FPDU.
@@ -237,15 +231,12 @@ impl Connection {
 
     /// The peer's Request or Reply as it came, with the peer's own IRD and ORD.
     pub fn peer_frame(&self) -> Option<Frame> {
-        self.handle
-            .with_link(|link| link.details().peer_frame.cloned())
+        self.handle.with_link(|link| link.details().peer_frame.cloned())
     }
 
     /// The private data of that frame: empty until it is in.
     pub fn peer_private_data(&self) -> Bytes {
-        self.peer_frame()
-            .map(|frame| frame.private_data)
-            .unwrap_or_default()
+        self.peer_frame().map(|frame| frame.private_data).unwrap_or_default()
     }
 
     /// What startup settled, once it has.
@@ -262,11 +253,7 @@ impl Connection {
         queue: &CompletionQueue,
         make: impl FnOnce(&mut Context<'_>) -> Result<Box<dyn Link>>,
     ) -> Result<Self> {
-        Handle::new(queue, make).map(|(handle, id)| Self {
-            handle,
-            id,
-            reason: Reason::Configured,
-        })
+        Handle::new(queue, make).map(|(handle, id)| Self { handle, id, reason: Reason::Configured })
     }
 
     pub(crate) fn because(mut self, reason: Reason) -> Self {
@@ -312,14 +299,10 @@ impl Connection {
     }
 
     pub(crate) fn wait_for(&self, milestone: Milestone, timeout: Option<Duration>) -> Result<()> {
-        let reached = self
-            .handle
-            .reactor()
-            .wait(timeout, |engine| self.handle.reached(engine, milestone));
+        let reached =
+            self.handle.reactor().wait(timeout, |engine| self.handle.reached(engine, milestone));
         reached.unwrap_or_else(|| {
-            Err(Error::Elapsed {
-                held: self.state() == State::AwaitingFirstFpdu,
-            })
+            Err(Error::Elapsed { held: self.state() == State::AwaitingFirstFpdu })
         })
     }
 }
@@ -328,8 +311,7 @@ impl Connection {
 impl Connection {
     /// [`established`](Self::established) on tokio.
     pub async fn established_async(&self) -> Result<()> {
-        self.wait_for_async(Milestone::Event(Event::Established))
-            .await
+        self.wait_for_async(Milestone::Event(Event::Established)).await
     }
 
     /// [`closed`](Self::closed) on tokio.
@@ -344,10 +326,7 @@ impl Connection {
     }
 
     pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
-        self.handle
-            .reactor()
-            .wait_async(|engine| self.handle.reached(engine, milestone))
-            .await?
+        self.handle.reactor().wait_async(|engine| self.handle.reached(engine, milestone)).await?
     }
 }
 

@@ -137,10 +137,7 @@ impl Error {
     }
 
     pub(crate) fn io(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
-        Self::Io {
-            action: action.to_string().into(),
-            cause: Arc::new(cause.into()),
-        }
+        Self::Io { action: action.to_string().into(), cause: Arc::new(cause.into()) }
     }
 
     /// The state machine's error, where the driver has nothing to add to it.
@@ -177,9 +174,7 @@ impl Rejection {
 
 impl fmt::Debug for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rejection")
-            .field("reply", &self.reply)
-            .finish_non_exhaustive()
+        f.debug_struct("Rejection").field("reply", &self.reply).finish_non_exhaustive()
     }
 }
 

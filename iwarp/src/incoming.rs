@@ -142,11 +142,7 @@ impl Incoming {
     }
 
     pub(crate) fn offloaded(request: rnic::Request, config: &Config, reason: Reason) -> Self {
-        Self {
-            request: Request::Rnic(Box::new(request)),
-            config: config.clone(),
-            reason,
-        }
+        Self { request: Request::Rnic(Box::new(request)), config: config.clone(), reason }
     }
 
     pub(crate) fn because(self, reason: Reason) -> Self {

@@ -153,16 +153,7 @@ impl Context<'_> {
         signalled: bool,
     ) {
         let connection = self.id;
-        self.completions.push(
-            Completion {
-                id,
-                connection,
-                kind,
-                result,
-                memory,
-            },
-            signalled,
-        );
+        self.completions.push(Completion { id, connection, kind, result, memory }, signalled);
     }
 }
 
@@ -179,9 +170,7 @@ pub(crate) const DEVICE_KEY: usize = KEY_BITS - 2;
 pub(crate) fn check_receives(posted: usize, depth: usize) -> Result<()> {
     match depth {
         _ if posted < depth => Ok(()),
-        0 => Err(Error::Invalid(
-            "this connection has no receive queue of its own",
-        )),
+        0 => Err(Error::Invalid("this connection has no receive queue of its own")),
         _ => Err(Error::QueueFull),
     }
 }

@@ -60,9 +60,7 @@ impl Listener {
     /// Waits for the next Request, or fails with [`Error::Elapsed`].
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Incoming> {
         let timeout = Some(timeout).filter(|&timeout| timeout != Duration::MAX);
-        self.reactor
-            .wait(timeout, Acceptors::pop)
-            .ok_or(Error::Elapsed { held: false })
+        self.reactor.wait(timeout, Acceptors::pop).ok_or(Error::Elapsed { held: false })
     }
 
     /// The next Request, if one is in. Never blocks.
@@ -107,14 +105,7 @@ impl Acceptors {
                     }
                 }
             };
-        Ok((
-            Self {
-                tcp,
-                rnic,
-                rnic_first: false,
-            },
-            address,
-        ))
+        Ok((Self { tcp, rnic, rnic_first: false }, address))
     }
 
     fn register(&self, io: &Io) -> io::Result<()> {

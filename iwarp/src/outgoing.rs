@@ -107,10 +107,7 @@ impl Outgoing {
     #[cfg(feature = "tokio")]
     pub async fn connect_async(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
-        replied(
-            connection.wait_for_async(Milestone::Replied).await,
-            &connection,
-        )?;
+        replied(connection.wait_for_async(Milestone::Replied).await, &connection)?;
         Ok(connection)
     }
 
@@ -138,18 +135,12 @@ impl Outgoing {
     ) -> Result<Self> {
         let reason = config.backend.fall_back(reason)?;
         let connection = tcp::open(origin, queue, config)?.because(reason);
-        Ok(Self {
-            connection,
-            fallback: None,
-        })
+        Ok(Self { connection, fallback: None })
     }
 
     fn begin(self, private_data: &[u8], pause: bool) -> Result<Connection> {
         let mut connection = self.connection;
-        let step = Step::Connect {
-            private_data,
-            pause,
-        };
+        let step = Step::Connect { private_data, pause };
         if let Some((addresses, config)) = self.fallback.map(|it| *it)
             && let Err(reason) = rnic::check_step(step)
             && connection.state() == State::Idle

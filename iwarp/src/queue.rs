@@ -57,27 +57,20 @@ impl CompletionQueue {
     /// [`Error::Elapsed`] only. The failure of an operation is in its [`Completion::result`].
     #[inline]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-        self.reactor()
-            .wait(timeout.into(), Engine::pop)
-            .ok_or_else(|| self.elapsed())
+        self.reactor().wait(timeout.into(), Engine::pop).ok_or_else(|| self.elapsed())
     }
 
     /// Waits until the queue holds a solicited message, a close or a failure, and takes nothing.
     /// Other completions gather meanwhile.
     pub fn wait_solicited(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.reactor()
-            .wait(timeout.into(), urgent)
-            .ok_or_else(|| self.elapsed())
+        self.reactor().wait(timeout.into(), urgent).ok_or_else(|| self.elapsed())
     }
 
     /// Adds a completion that belongs to no connection, and so wakes whoever waits here. Its kind
     /// is [`Kind::Watch`](crate::Kind::Watch).
     pub fn notify(&self, id: u64) {
         let mut locked = self.reactor().lock();
-        locked
-            .state
-            .completions
-            .push_watch(id, ConnectionId::NONE, Ok(Outcome::Done));
+        locked.state.completions.push_watch(id, ConnectionId::NONE, Ok(Outcome::Done));
         locked.io.changed = true;
     }
 

@@ -47,12 +47,7 @@ impl ReceiveQueue {
     /// Posts a receive for the next message on any of the connections.
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
         let memory = sink.into().into_receive();
-        let Inner {
-            queue,
-            depth,
-            receives,
-            home,
-        } = &*self.0;
+        let Inner { queue, depth, receives, home } = &*self.0;
         if let Err(error) = memory.check() {
             return Err(PostError { error, memory });
         }
@@ -68,9 +63,7 @@ impl ReceiveQueue {
         posted.push_back((id, memory));
         drop(posted);
         let inner = &mut *locked;
-        inner
-            .state
-            .feed_starved(&mut inner.io, || !receives.0.lock().is_empty());
+        inner.state.feed_starved(&mut inner.io, || !receives.0.lock().is_empty());
         Ok(())
     }
 
@@ -99,10 +92,7 @@ impl ReceiveQueue {
         let shared = create(self.0.depth)?;
         for (id, memory) in self.0.receives.0.lock().drain(..) {
             if let Err(PostError { error, memory }) = shared.post(id, memory) {
-                locked
-                    .state
-                    .completions
-                    .push_unclaimed(id, Err(error), memory);
+                locked.state.completions.push_unclaimed(id, Err(error), memory);
                 locked.io.changed = true;
             }
         }
@@ -123,9 +113,7 @@ impl ReceiveQueue {
     fn check_queue(&self, queue: &CompletionQueue) -> Result<()> {
         match self.0.queue.is(queue) {
             true => Ok(()),
-            false => Err(Error::Invalid(
-                "the receive queue belongs to another completion queue",
-            )),
+            false => Err(Error::Invalid("the receive queue belongs to another completion queue")),
         }
     }
 }
@@ -142,13 +130,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let mut locked = self.queue.reactor().lock();
         let offloaded = self.home.take().flatten().map(SharedReceives::release);
-        for (id, memory) in self
-            .receives
-            .0
-            .lock()
-            .drain(..)
-            .chain(offloaded.unwrap_or_default())
-        {
+        for (id, memory) in self.receives.0.lock().drain(..).chain(offloaded.unwrap_or_default()) {
             locked.state.completions.push_unused(id, memory);
             locked.io.changed = true;
         }
@@ -157,8 +139,6 @@ impl Drop for Inner {
 
 impl fmt::Debug for ReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReceiveQueue")
-            .field("depth", &self.0.depth)
-            .finish_non_exhaustive()
+        f.debug_struct("ReceiveQueue").field("depth", &self.0.depth).finish_non_exhaustive()
     }
 }

@@ -61,11 +61,7 @@ pub fn drive(queue: &CompletionQueue) -> Option<Instant> {
     use crate::reactor::Driven;
     let mut locked = queue.reactor().lock();
     locked.turn();
-    if locked.state.is_busy() {
-        Some(locked.io.now())
-    } else {
-        locked.io.deadline()
-    }
+    if locked.state.is_busy() { Some(locked.io.now()) } else { locked.io.deadline() }
 }
 
 /// Prepares an initiator on `transport`.
@@ -74,21 +70,14 @@ pub fn outgoing(
     queue: &CompletionQueue,
     config: &Config,
 ) -> Result<Outgoing> {
-    Outgoing::over(
-        Origin::Initiate(Stream::simulated(transport), Vec::new()),
-        queue,
-        config,
-    )
+    Outgoing::over(Origin::Initiate(Stream::simulated(transport), Vec::new()), queue, config)
 }
 
 impl Responder {
     /// Starts to listen on `transport`.
     pub fn new(transport: Box<dyn Transport>, config: &Config) -> Self {
         let greeting = Greeting::new(Stream::simulated(transport), &[]);
-        Self {
-            greeting: Some(greeting),
-            config: config.clone(),
-        }
+        Self { greeting: Some(greeting), config: config.clone() }
     }
 
     /// The Request, once all of it has come. After that, and after an error, there is nothing more.

@@ -77,14 +77,9 @@ impl Tap {
 
     /// Writes to `out`, a packet at a time.
     pub fn new(out: impl Write + Send + 'static) -> Result<Self> {
-        let header = PcapHeader {
-            snaplen: 1 << 18,
-            ..PcapHeader::default()
-        };
+        let header = PcapHeader { snaplen: 1 << 18, ..PcapHeader::default() };
         let writer = PcapWriter::with_header(Box::new(out) as Box<dyn Write + Send>, header);
-        Ok(Self(Arc::new(Mutex::new(
-            Ok(writer.map_err(write_failed)?),
-        ))))
+        Ok(Self(Arc::new(Mutex::new(Ok(writer.map_err(write_failed)?)))))
     }
 
     /// The error that stopped the recording, if one did. It never disturbs a connection.
@@ -99,19 +94,13 @@ impl Tap {
             source,
             sequence: 0,
             pending: Vec::new(),
-            opens_with: if initiator {
-                FrameKind::Request
-            } else {
-                FrameKind::Reply
-            },
+            opens_with: if initiator { FrameKind::Request } else { FrameKind::Reply },
             asks_markers: None,
             position: 0,
             finished: false,
         };
-        let mut flow = Flow {
-            tap: self.clone(),
-            halves: [half(local, initiator), half(peer, !initiator)],
-        };
+        let mut flow =
+            Flow { tap: self.clone(), halves: [half(local, initiator), half(peer, !initiator)] };
         let first = usize::from(!initiator);
         flow.packet(first, Flag::Syn, &[]);
         flow.packet(1 - first, Flag::Syn, &[]);
@@ -157,10 +146,7 @@ impl Flow {
                 Err(_) => Some(bytes.len()),
             };
         }
-        let mut deframer = Deframer::new(Framing {
-            markers,
-            crc: false,
-        });
+        let mut deframer = Deframer::new(Framing { markers, crc: false });
         deframer.advance(half.position);
         let len = Some(deframer.needed(bytes)).filter(|&len| len <= bytes.len())?;
         half.position = half.position.wrapping_add(len);
@@ -173,9 +159,7 @@ impl Flow {
     }
 
     fn data(&mut self, index: usize, bytes: &[u8]) {
-        bytes
-            .chunks(MAX_SEGMENT)
-            .for_each(|segment| self.packet(index, Flag::Data, segment));
+        bytes.chunks(MAX_SEGMENT).for_each(|segment| self.packet(index, Flag::Data, segment));
     }
 
     fn packet(&mut self, index: usize, flag: Flag, payload: &[u8]) {
@@ -190,12 +174,7 @@ impl Flow {
             (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
             (from, to) => ethernet.ipv6(v6(from), v6(to), 64),
         };
-        let mut tcp = ip.tcp(
-            from.source.port(),
-            to.source.port(),
-            from.sequence,
-            u16::MAX,
-        );
+        let mut tcp = ip.tcp(from.source.port(), to.source.port(), from.sequence, u16::MAX);
         if flag != Flag::Syn || to.sequence != 0 {
             tcp = tcp.ack(to.sequence);
         }
@@ -205,8 +184,7 @@ impl Flow {
             Flag::Fin => tcp.fin(),
         };
         let mut packet = Vec::with_capacity(tcp.size(payload.len()));
-        tcp.write(&mut packet, payload)
-            .expect("a segment fits an IP packet");
+        tcp.write(&mut packet, payload).expect("a segment fits an IP packet");
         let sequence = &mut self.halves[index].sequence;
         *sequence = sequence.wrapping_add(payload.len() as u32 + u32::from(flag != Flag::Data));
 
@@ -237,10 +215,7 @@ impl fmt::Debug for Tap {
 
 impl fmt::Debug for Flow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Flow")
-            .field(&self.halves[0].source)
-            .field(&self.halves[1].source)
-            .finish()
+        f.debug_tuple("Flow").field(&self.halves[0].source).field(&self.halves[1].source).finish()
     }
 }
 

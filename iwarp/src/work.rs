@@ -64,17 +64,10 @@ impl<'a> Work<'a> {
         let part = sink.remote().slice(offset, from.len);
         let fits = part.is_ok();
         let sink = part.unwrap_or(RemoteBuffer::EMPTY).address();
-        let operation = Operation::ReadInto {
-            source: from.address(),
-            sink,
-            len: from.len as u32,
-        };
+        let operation = Operation::ReadInto { source: from.address(), sink, len: from.len as u32 };
         Self::bare(id, operation)
             .require(fits, "the Read is longer than its sink")
-            .require(
-                from.len <= u32::MAX.into(),
-                "a message is limited to 2^32-1 bytes",
-            )
+            .require(from.len <= u32::MAX.into(), "a message is limited to 2^32-1 bytes")
     }
 
     /// A zero-length Read. Its completion proves that the peer's stack has placed every Write and
@@ -90,10 +83,7 @@ impl<'a> Work<'a> {
     /// (RFC 7306). It completes with [`Outcome::Fetched`](crate::Outcome::Fetched).
     pub fn atomic(id: u64, target: RemoteBuffer, atomic: Atomic) -> Self {
         Self::bare(id, Operation::Atomic(target.address(), atomic))
-            .require(
-                target.len >= 8,
-                "an atomic needs 8 bytes of the remote buffer",
-            )
+            .require(target.len >= 8, "an atomic needs 8 bytes of the remote buffer")
             .require(
                 target.offset.is_multiple_of(8),
                 "the target of an atomic must be aligned to 8 bytes",
@@ -103,13 +93,7 @@ impl<'a> Work<'a> {
     /// Immediate Data (RFC 7306). It uses up one of the peer's receives, and leaves its buffer
     /// empty. Behind a Write, it does the job of "Write with immediate".
     pub fn immediate(id: u64, data: u64) -> Self {
-        Self::bare(
-            id,
-            Operation::Immediate {
-                data,
-                solicited: false,
-            },
-        )
+        Self::bare(id, Operation::Immediate { data, solicited: false })
     }
 
     /// Makes a Send or Immediate Data wake a peer that
@@ -170,12 +154,7 @@ impl<'a> Work<'a> {
 
     #[inline]
     fn new(id: u64, operation: Operation, Payload { memory, copied }: Payload<'a>) -> Self {
-        Self {
-            inner: rdmap::Work::new(id, operation, memory),
-            copied,
-            flaw: None,
-        }
-        .require(
+        Self { inner: rdmap::Work::new(id, operation, memory), copied, flaw: None }.require(
             copied.len() <= Payload::MAX_COPIED,
             "a borrowed payload is limited to 512 bytes: pass a Buffer or a Vec",
         )

@@ -13,51 +13,33 @@ const PATIENCE: Duration = Duration::from_secs(120);
 fn auto_uses_tcp_on_loopback_and_says_why() {
     let (queue, config) = (CompletionQueue::new().unwrap(), Config::default());
     let listener = Listener::bind("127.0.0.1:0", &config).unwrap();
-    let a = Outgoing::new(listener.local_addr(), &queue, &config)
-        .unwrap()
-        .start(&[])
-        .unwrap();
-    let b = listener
-        .accept_timeout(PATIENCE)
-        .unwrap()
-        .accept(&queue, &[])
-        .unwrap();
+    let a = Outgoing::new(listener.local_addr(), &queue, &config).unwrap().start(&[]).unwrap();
+    let b = listener.accept_timeout(PATIENCE).unwrap().accept(&queue, &[]).unwrap();
     for end in [a, b] {
         assert_eq!(end.backend(), Backend::Tcp);
         let reason = end.backend_reason();
         assert!(
-            !matches!(
-                reason,
-                Reason::Configured | Reason::Route(_) | Reason::Setting(_)
-            ),
+            !matches!(reason, Reason::Configured | Reason::Route(_) | Reason::Setting(_)),
             "{reason}"
         );
-        let loaded = fs::read_to_string("/proc/self/maps")
-            .unwrap()
-            .contains("libibverbs");
+        let loaded = fs::read_to_string("/proc/self/maps").unwrap().contains("libibverbs");
         assert!(!loaded || fs::exists("/sys/class/infiniband").unwrap());
     }
 }
 
 #[test]
 fn a_forced_device_never_becomes_tcp() {
-    let (queue, config) = (
-        CompletionQueue::new().unwrap(),
-        Config::default().backend(Backend::Rnic),
-    );
+    let (queue, config) =
+        (CompletionQueue::new().unwrap(), Config::default().backend(Backend::Rnic));
     let listening = Listener::bind("127.0.0.1:0", &config).unwrap_err();
     let dialling = Outgoing::new("127.0.0.1:1", &queue, &config).unwrap_err();
-    assert!(matches!(
-        (listening, dialling),
-        (Error::NoOffload(_), Error::NoOffload(_))
-    ));
+    assert!(matches!((listening, dialling), (Error::NoOffload(_), Error::NoOffload(_))));
 }
 
 #[test]
 fn a_forced_device_names_the_setting_that_it_cannot_honour() {
-    let (queue, config) = (CompletionQueue::new().unwrap(), || {
-        Config::default().backend(Backend::Rnic)
-    });
+    let (queue, config) =
+        (CompletionQueue::new().unwrap(), || Config::default().backend(Backend::Rnic));
     let folder = tempfile::tempdir().unwrap();
     let tap = Tap::create(folder.path().join("tap.pcap")).unwrap();
     for (config, name) in [
@@ -73,10 +55,7 @@ fn a_forced_device_names_the_setting_that_it_cannot_honour() {
         (config().tap(&tap), "pcap"),
     ] {
         assert_names(Listener::bind("127.0.0.1:0", &config).unwrap_err(), name);
-        assert_names(
-            Outgoing::new("127.0.0.1:1", &queue, &config).unwrap_err(),
-            name,
-        );
+        assert_names(Outgoing::new("127.0.0.1:1", &queue, &config).unwrap_err(), name);
     }
 
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -85,10 +64,7 @@ fn a_forced_device_names_the_setting_that_it_cannot_honour() {
         Outgoing::from_stream(stream(), &[], &queue, &config()).unwrap_err(),
         "already in use",
     );
-    assert_names(
-        Incoming::from_stream(stream(), &[], &config()).unwrap_err(),
-        "already in use",
-    );
+    assert_names(Incoming::from_stream(stream(), &[], &config()).unwrap_err(), "already in use");
 }
 
 #[track_caller]

@@ -13,10 +13,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 #[test]
 fn a_receive_uses_the_spare_capacity_of_a_vector() {
     let (sender, receiver, queue) = pair(&Config::default());
-    let sinks: [Sink; 2] = [
-        Vec::<u8>::with_capacity(8).into(),
-        BytesMut::with_capacity(8).into(),
-    ];
+    let sinks: [Sink; 2] = [Vec::<u8>::with_capacity(8).into(), BytesMut::with_capacity(8).into()];
     for sink in sinks {
         receiver.receive(0, sink).unwrap();
         sender.send(0, b"hello").unwrap();

@@ -26,27 +26,13 @@ fn auto_chooses_each_way() {
     in_guest(|| {
         let queue = CompletionQueue::new().unwrap();
         let choice = |address: Ipv4Addr, config: &Config| {
-            let (a, b) = connect(
-                &Listener::bind((address, 0), config).unwrap(),
-                &queue,
-                config,
-            );
+            let (a, b) = connect(&Listener::bind((address, 0), config).unwrap(), &queue, config);
             assert_eq!(a.backend(), b.backend());
-            assert_eq!(
-                a.backend_reason().to_string(),
-                b.backend_reason().to_string()
-            );
+            assert_eq!(a.backend_reason().to_string(), b.backend_reason().to_string());
             (a.backend(), a.backend_reason().clone())
         };
-        assert!(matches!(
-            choice(GUEST, &patient()),
-            (Backend::Tcp, Reason::Software(_))
-        ));
-        assert!(
-            !fs::read_to_string("/proc/self/maps")
-                .unwrap()
-                .contains("libibverbs")
-        );
+        assert!(matches!(choice(GUEST, &patient()), (Backend::Tcp, Reason::Software(_))));
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libibverbs"));
 
         let allowed = || patient().software_devices(true);
         assert!(
@@ -66,24 +52,14 @@ fn auto_chooses_each_way() {
             allowed().policy(policy::Strict),
             allowed().queue_depths(1, 1 << 20),
         ] {
-            assert!(matches!(
-                choice(GUEST, &config),
-                (Backend::Tcp, Reason::Setting(_))
-            ));
+            assert!(matches!(choice(GUEST, &config), (Backend::Tcp, Reason::Setting(_))));
         }
 
         // A listener on the device has all its connections there. An initiator cannot know that.
         let shared = allowed().receive_queue(&ReceiveQueue::new(&queue, 4));
-        let (a, b) = connect(
-            &Listener::bind((GUEST, 0), &shared).unwrap(),
-            &queue,
-            &allowed(),
-        );
+        let (a, b) = connect(&Listener::bind((GUEST, 0), &shared).unwrap(), &queue, &allowed());
         assert_eq!((a.backend(), b.backend()), (Backend::Rnic, Backend::Rnic));
-        assert!(matches!(
-            Outgoing::new((GUEST, 1), &queue, &shared),
-            Err(Error::Invalid(_))
-        ));
+        assert!(matches!(Outgoing::new((GUEST, 1), &queue, &shared), Err(Error::Invalid(_))));
     });
 }
 
@@ -91,21 +67,12 @@ fn auto_chooses_each_way() {
 #[ignore = "needs the siw lab"]
 fn auto_moves_to_tcp_for_long_private_data() {
     in_guest(|| {
-        let (near, far) = (
-            CompletionQueue::new().unwrap(),
-            CompletionQueue::new().unwrap(),
-        );
+        let (near, far) = (CompletionQueue::new().unwrap(), CompletionQueue::new().unwrap());
         let listener = Listener::bind((GUEST, 0), &patient()).unwrap();
-        let outgoing = Outgoing::new(
-            listener.local_addr(),
-            &near,
-            &patient().software_devices(true),
-        )
-        .unwrap();
+        let outgoing =
+            Outgoing::new(listener.local_addr(), &near, &patient().software_devices(true)).unwrap();
         assert_eq!(outgoing.backend(), Backend::Rnic);
-        let region = outgoing
-            .expose(Buffer::from(b"exposed".to_vec()), Access::READ)
-            .unwrap();
+        let region = outgoing.expose(Buffer::from(b"exposed".to_vec()), Access::READ).unwrap();
         outgoing.receive(1, Buffer::zeroed(1000)).unwrap();
         outgoing.send(2, &[2; 300]).unwrap();
         let mut private_data = region.remote().to_bytes().to_vec();
@@ -123,8 +90,7 @@ fn auto_moves_to_tcp_for_long_private_data() {
         assert_eq!(far.wait(DEADLINE).unwrap().message().unwrap(), [2; 300]);
         let remote = RemoteBuffer::from_bytes(&private_data[..RemoteBuffer::LEN]).unwrap();
         b.read(4, Buffer::zeroed(7), remote).unwrap();
-        b.send(5, far.wait(DEADLINE).unwrap().into_buffer().unwrap())
-            .unwrap();
+        b.send(5, far.wait(DEADLINE).unwrap().into_buffer().unwrap()).unwrap();
         assert_eq!(near.wait(DEADLINE).unwrap().id, 2);
         assert_eq!(near.wait(DEADLINE).unwrap().message().unwrap(), b"exposed");
     });
@@ -134,18 +100,11 @@ fn auto_moves_to_tcp_for_long_private_data() {
 #[ignore = "needs the siw lab"]
 fn a_wildcard_listener_accepts_on_every_interface() {
     in_guest(|| {
-        let (queue, config) = (
-            CompletionQueue::new().unwrap(),
-            patient().software_devices(true),
-        );
+        let (queue, config) = (CompletionQueue::new().unwrap(), patient().software_devices(true));
         let accepted = |listener: &Listener, address: Ipv4Addr| {
             let outgoing = Outgoing::new((address, listener.local_addr().port()), &queue, &config);
             let a = outgoing.unwrap().start(&[]).unwrap();
-            let b = listener
-                .accept_timeout(DEADLINE)
-                .unwrap()
-                .accept(&queue, &[])
-                .unwrap();
+            let b = listener.accept_timeout(DEADLINE).unwrap().accept(&queue, &[]).unwrap();
             a.established(DEADLINE).unwrap();
             b.backend()
         };
@@ -165,10 +124,8 @@ fn a_wildcard_listener_accepts_on_every_interface() {
 fn a_silent_responder_times_out_and_returns_the_memory() {
     in_guest(|| {
         let silent = std::net::TcpListener::bind((GUEST, 0)).unwrap();
-        let (queue, config) = (
-            CompletionQueue::new().unwrap(),
-            rnic().startup_timeout(Duration::from_secs(1)),
-        );
+        let (queue, config) =
+            (CompletionQueue::new().unwrap(), rnic().startup_timeout(Duration::from_secs(1)));
         let outgoing = Outgoing::new(silent.local_addr().unwrap(), &queue, &config).unwrap();
         outgoing.receive(1, Buffer::zeroed(8)).unwrap();
         let error = outgoing.connect(&[]).unwrap_err();
@@ -184,30 +141,18 @@ fn a_silent_responder_times_out_and_returns_the_memory() {
 #[ignore = "needs the siw lab"]
 fn a_thousand_connections_leave_nothing_behind() {
     in_guest(|| {
-        let (queue, config) = (
-            CompletionQueue::without_helper().unwrap(),
-            rnic().queue_depths(16, 16),
-        );
-        let (listener, pool) = (
-            Listener::bind((GUEST, 0), &config).unwrap(),
-            Pool::new(8, 8192),
-        );
+        let (queue, config) =
+            (CompletionQueue::without_helper().unwrap(), rnic().queue_depths(16, 16));
+        let (listener, pool) = (Listener::bind((GUEST, 0), &config).unwrap(), Pool::new(8, 8192));
         let run =
             |cycles| (0..cycles).for_each(|index| cycle(index, &listener, &queue, &config, &pool));
         run(20);
         let (before, heap_before) = (footprint(), heap());
-        assert!(
-            before.0.contains("cq 0 qp 0") && before.0.contains("mr 0"),
-            "{before:?}"
-        );
+        assert!(before.0.contains("cq 0 qp 0") && before.0.contains("mr 0"), "{before:?}");
         run(1000);
         assert_eq!(footprint(), before);
         // The smallest block that malloc hands out, once in each cycle, would be twice this.
-        assert!(
-            heap() < heap_before + 16_000,
-            "from {heap_before} to {}",
-            heap()
-        );
+        assert!(heap() < heap_before + 16_000, "from {heap_before} to {}", heap());
         assert_eq!(pool.available(), 8);
         drop(listener);
         assert!(resources().contains("pd 0 cq 0 qp 0 cm_id 0 mr 0"));
@@ -219,14 +164,9 @@ fn a_thousand_connections_leave_nothing_behind() {
 fn posting_and_polling_allocate_and_register_nothing() {
     in_guest(|| {
         let (queue, pool) = (CompletionQueue::new().unwrap(), Pool::new(8, 1000));
-        let (a, b) = connect(
-            &Listener::bind((GUEST, 0), &rnic()).unwrap(),
-            &queue,
-            &rnic(),
-        );
+        let (a, b) = connect(&Listener::bind((GUEST, 0), &rnic()).unwrap(), &queue, &rnic());
         let exposed = |end: &Connection| {
-            end.expose(Buffer::zeroed(1000), Access::READ | Access::WRITE)
-                .unwrap()
+            end.expose(Buffer::zeroed(1000), Access::READ | Access::WRITE).unwrap()
         };
         let (sink, region, take) = (exposed(&a), exposed(&b), || pool.take_dirty().unwrap());
         let round = |_| {
@@ -253,22 +193,13 @@ fn posting_and_polling_allocate_and_register_nothing() {
 
 /// Connects, moves data every way, and ends in one of four ways: three of them in mid-transfer.
 fn cycle(index: usize, listener: &Listener, queue: &CompletionQueue, config: &Config, pool: &Pool) {
-    let a = Outgoing::new(listener.local_addr(), queue, config)
-        .unwrap()
-        .start(&[])
-        .unwrap();
+    let a = Outgoing::new(listener.local_addr(), queue, config).unwrap().start(&[]).unwrap();
     let incoming = std::iter::repeat_with(|| {
-        assert!(
-            queue.poll().is_none() && a.error().is_none(),
-            "{:?}",
-            a.error()
-        );
+        assert!(queue.poll().is_none() && a.error().is_none(), "{:?}", a.error());
         listener.accept_timeout(Duration::from_millis(1))
     });
     let b = incoming.flatten().next().unwrap().prepare(queue).unwrap();
-    let region = b
-        .expose(pool.take_dirty().unwrap(), Access::READ | Access::WRITE)
-        .unwrap();
+    let region = b.expose(pool.take_dirty().unwrap(), Access::READ | Access::WRITE).unwrap();
     let (remote, take) = (region.remote(), || pool.take_dirty().unwrap());
     b.receive(0, take()).unwrap();
     let b = b.accept(&[]).unwrap();
@@ -304,12 +235,9 @@ fn dropping_everything_in_mid_transfer_leaves_nothing_behind() {
         for helper in [true, false] {
             let listener = Listener::bind((GUEST, 0), &rnic()).unwrap();
             let far = CompletionQueue::new().unwrap();
-            let near = if helper {
-                CompletionQueue::new()
-            } else {
-                CompletionQueue::without_helper()
-            }
-            .unwrap();
+            let near =
+                if helper { CompletionQueue::new() } else { CompletionQueue::without_helper() }
+                    .unwrap();
             let address = listener.local_addr();
             let responder =
                 thread::spawn(move || listener.accept_timeout(DEADLINE)?.accept(&far, &[]));
@@ -334,24 +262,18 @@ fn the_removal_of_a_device_fails_its_connections() {
             "modprobe dummy numdummies=0 && ip link add spare type dummy && ip address add {address}/32 dev spare \
              && ip link set spare up && rdma link add siw1 type siw netdev spare"
         ));
-        let (queue, listener) = (
-            CompletionQueue::new().unwrap(),
-            Listener::bind((address, 0), &rnic()).unwrap(),
-        );
+        let (queue, listener) =
+            (CompletionQueue::new().unwrap(), Listener::bind((address, 0), &rnic()).unwrap());
         let (a, b) = connect(&listener, &queue, &rnic());
-        let region = b
-            .expose(Buffer::from(b"mine".to_vec()), Access::WRITE)
-            .unwrap();
+        let region = b.expose(Buffer::from(b"mine".to_vec()), Access::WRITE).unwrap();
         a.receive(1, Buffer::zeroed(8)).unwrap();
         // siw cannot finish until this process has closed the device, so nothing waits for it.
         shell("setsid sh -c 'rdma link delete siw1; ip link delete spare' >/dev/null 2>&1 &");
         let flushed = queue.wait(DEADLINE).unwrap();
         assert_eq!(flushed.memory.into_buffer().unwrap().capacity(), 8);
         // The end that hears of it second may have seen the other close by then.
-        let errors: Vec<_> = [&a, &b]
-            .into_iter()
-            .filter_map(|end| end.closed(DEADLINE).err())
-            .collect();
+        let errors: Vec<_> =
+            [&a, &b].into_iter().filter_map(|end| end.closed(DEADLINE).err()).collect();
         assert!(
             errors
                 .iter()
@@ -381,10 +303,7 @@ fn peers_that_withhold_the_rtr_block_no_thread_and_are_bounded() {
     }
 
     in_guest(|| {
-        let (listener, pool) = (
-            Listener::bind((GUEST, 0), &rnic()).unwrap(),
-            Pool::new(16, 64),
-        );
+        let (listener, pool) = (Listener::bind((GUEST, 0), &rnic()).unwrap(), Pool::new(16, 64));
         let request = || {
             let mut stream = TcpStream::connect(listener.local_addr()).unwrap();
             stream.set_read_timeout(Some(DEADLINE)).unwrap();
@@ -393,11 +312,7 @@ fn peers_that_withhold_the_rtr_block_no_thread_and_are_bounded() {
         };
         let withhold = |_| {
             let (mut peer, queue) = (Peer(request()), CompletionQueue::without_helper().unwrap());
-            let b = listener
-                .accept_timeout(DEADLINE)
-                .unwrap()
-                .prepare(&queue)
-                .unwrap();
+            let b = listener.accept_timeout(DEADLINE).unwrap().prepare(&queue).unwrap();
             b.receive(1, pool.take_dirty().unwrap()).unwrap();
             let b = b.accept(&[]).unwrap();
             peer.0.read_exact(&mut [0; REQUEST.len()]).unwrap();
@@ -453,11 +368,7 @@ fn a_mapped_file_can_be_sent_and_filled() {
         let path = "/run/mapped/file";
         fs::write(path, [1; 4096]).unwrap();
         let queue = CompletionQueue::new().unwrap();
-        let (a, b) = connect(
-            &Listener::bind((GUEST, 0), &rnic()).unwrap(),
-            &queue,
-            &rnic(),
-        );
+        let (a, b) = connect(&Listener::bind((GUEST, 0), &rnic()).unwrap(), &queue, &rnic());
         let both = || {
             let mut done = [(); 2].map(|()| queue.wait(DEADLINE).unwrap());
             done.sort_by_key(|it| it.id);
@@ -480,11 +391,7 @@ fn a_mapped_file_can_be_sent_and_filled() {
         let mapped = queue.wait(DEADLINE).unwrap().into_buffer().unwrap();
         assert_eq!(fs::read(path).unwrap(), [3; 4096]);
 
-        let error = a
-            .expose(mapped, Access::WRITE)
-            .unwrap_err()
-            .error
-            .to_string();
+        let error = a.expose(mapped, Access::WRITE).unwrap_err().error.to_string();
         assert!(error.contains("shared mapping of a file"), "{error}");
         shell("umount -l /run/mapped && rmdir /run/mapped && rm /run/mapped.img");
     });
@@ -493,22 +400,12 @@ fn a_mapped_file_can_be_sent_and_filled() {
 /// A shared mapping of the first page of a file, which lasts as long as the process.
 #[allow(unsafe_code)]
 fn map(path: &str) -> Buffer {
-    let file = fs::File::options()
-        .read(true)
-        .write(true)
-        .open(path)
-        .unwrap();
+    let file = fs::File::options().read(true).write(true).open(path).unwrap();
     let rights = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the mapping is new, is never unmapped, and nothing else writes the file.
     unsafe {
-        let start = libc::mmap(
-            ptr::null_mut(),
-            4096,
-            rights,
-            libc::MAP_SHARED,
-            file.as_raw_fd(),
-            0,
-        );
+        let start =
+            libc::mmap(ptr::null_mut(), 4096, rights, libc::MAP_SHARED, file.as_raw_fd(), 0);
         assert_ne!(start, libc::MAP_FAILED);
         Buffer::from_foreign(
             NonNull::slice_from_raw_parts(NonNull::new(start.cast()).unwrap(), 4096),
@@ -521,30 +418,17 @@ fn map(path: &str) -> Buffer {
 #[allow(unsafe_code)]
 fn forbid_membarrier() {
     use libc::*;
-    let step = |code: u32, jf, k| sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
         step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_membarrier as u32),
         step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | EPERM as u32),
         step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
     ];
-    let program = sock_fprog {
-        len: steps.len() as u16,
-        filter: steps.as_mut_ptr(),
-    };
+    let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: the program lasts for the call.
-    let result = unsafe {
-        prctl(
-            PR_SET_SECCOMP,
-            c_ulong::from(SECCOMP_MODE_FILTER),
-            &raw const program,
-        )
-    };
+    let result =
+        unsafe { prctl(PR_SET_SECCOMP, c_ulong::from(SECCOMP_MODE_FILTER), &raw const program) };
     assert_eq!(result, 0);
 }
 
@@ -556,9 +440,7 @@ fn await_no_resources() {
 }
 
 fn patient() -> Config {
-    Config::default()
-        .startup_timeout(DEADLINE)
-        .close_timeout(DEADLINE)
+    Config::default().startup_timeout(DEADLINE).close_timeout(DEADLINE)
 }
 
 fn rnic() -> Config {
@@ -570,15 +452,8 @@ fn connect(
     queue: &CompletionQueue,
     config: &Config,
 ) -> (Connection, Connection) {
-    let a = Outgoing::new(listener.local_addr(), queue, config)
-        .unwrap()
-        .start(&[])
-        .unwrap();
-    let b = listener
-        .accept_timeout(DEADLINE)
-        .unwrap()
-        .accept(queue, &[])
-        .unwrap();
+    let a = Outgoing::new(listener.local_addr(), queue, config).unwrap().start(&[]).unwrap();
+    let b = listener.accept_timeout(DEADLINE).unwrap().accept(queue, &[]).unwrap();
     a.established(DEADLINE).unwrap();
     (a, b)
 }

@@ -27,10 +27,7 @@ pub struct Fpdu<'a> {
 impl Deframer {
     /// A deframer at the first byte after the startup frame.
     pub fn new(framing: Framing) -> Self {
-        Self {
-            framing,
-            position: 0,
-        }
+        Self { framing, position: 0 }
     }
 
     /// The length of the FPDU that `input` starts with or, if `input` is too short to tell, the
@@ -71,11 +68,7 @@ impl Deframer {
         };
         let len = u16::from_be_bytes([bare[0], bare[1]]);
         let (ulpdu, pad) = bare[LENGTH_LEN..].split_at(len.into());
-        Ok(Some(Fpdu {
-            ulpdu,
-            pad,
-            wire_len,
-        }))
+        Ok(Some(Fpdu { ulpdu, pad, wire_len }))
     }
 
     /// Moves on by `len` bytes of the stream: past an FPDU, or across a gap in a capture.
@@ -87,11 +80,7 @@ impl Deframer {
     /// Where the length field lies within the next FPDU.
     #[inline]
     fn origin(&self) -> usize {
-        if self.framing.markers && self.position == 0 {
-            MARKER_LEN
-        } else {
-            0
-        }
+        if self.framing.markers && self.position == 0 { MARKER_LEN } else { 0 }
     }
 
     fn strip<'a>(&self, covered: &'a [u8], out: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {

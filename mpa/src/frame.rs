@@ -99,10 +99,7 @@ impl Frame {
         };
         let len = usize::from(u16::from_be_bytes([high, low]));
         if len > MAX_PRIVATE_DATA {
-            return Err(Error::PrivateDataTooLong {
-                len,
-                max: MAX_PRIVATE_DATA,
-            });
+            return Err(Error::PrivateDataTooLong { len, max: MAX_PRIVATE_DATA });
         }
         let Some(mut private_data) = rest.get(..len) else {
             return Ok(None);
@@ -111,9 +108,8 @@ impl Frame {
         let known = M | C | R | if revision >= 2 { S } else { 0 };
         let mut enhanced = None;
         if flags & known & S != 0 {
-            let (word, rest) = private_data
-                .split_first_chunk()
-                .ok_or(Error::MissingEnhancedData)?;
+            let (word, rest) =
+                private_data.split_first_chunk().ok_or(Error::MissingEnhancedData)?;
             enhanced = Some(Enhanced::from_word(u32::from_be_bytes(*word)));
             private_data = rest;
         }
@@ -133,9 +129,7 @@ impl Frame {
     /// Appends the frame to `out`, as it is.
     pub fn emit(&self, out: &mut impl BufMut) {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
-        let word = self
-            .enhanced
-            .map(|enhanced| enhanced.to_word().to_be_bytes());
+        let word = self.enhanced.map(|enhanced| enhanced.to_word().to_be_bytes());
         let word = word.as_ref().map_or(&[][..], |word| word);
         out.put_slice(self.kind.key());
         out.put_u8(
@@ -182,9 +176,7 @@ impl Enhanced {
 impl RtrSet {
     /// The member that most peers handle best: Read, then Write, then Send.
     pub fn preferred(self) -> Option<Rtr> {
-        [Rtr::Read, Rtr::Write, Rtr::Send]
-            .into_iter()
-            .find(|&rtr| self.contains(rtr.into()))
+        [Rtr::Read, Rtr::Write, Rtr::Send].into_iter().find(|&rtr| self.contains(rtr.into()))
     }
 }
 

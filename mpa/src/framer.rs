@@ -16,10 +16,7 @@ pub struct Framer {
 impl Framer {
     /// A framer at the first byte after the startup frame.
     pub fn new(framing: Framing) -> Self {
-        Self {
-            framing,
-            position: 0,
-        }
+        Self { framing, position: 0 }
     }
 
     /// How this direction is framed.
@@ -49,10 +46,7 @@ impl Framer {
         if self.framing.crc {
             let mut digest = crc::Digest::new();
             digest.update(&batch.copied[start..]);
-            payload
-                .clone()
-                .into_iter()
-                .for_each(|piece| digest.update(piece));
+            payload.clone().into_iter().for_each(|piece| digest.update(piece));
             digest.update(pad);
             crc = digest.finish();
         }
@@ -86,9 +80,7 @@ impl Framer {
         let origin = out.len();
         self.put(out, origin, &len.to_be_bytes());
         self.put(out, origin, header);
-        payload
-            .into_iter()
-            .for_each(|piece| self.put(out, origin, piece));
+        payload.into_iter().for_each(|piece| self.put(out, origin, piece));
         if let pad @ 1.. = pad_len(len.into()) {
             self.put(out, origin, &[0; 3][..pad]);
         }

@@ -22,8 +22,7 @@ impl Framing {
             true => MARKER_LEN * emss.div_ceil(MARKER_INTERVAL),
             false => 0,
         };
-        emss.saturating_sub(LENGTH_LEN + CRC_LEN + markers + emss % 4)
-            .clamp(MIN_MULPDU, MAX_ULPDU)
+        emss.saturating_sub(LENGTH_LEN + CRC_LEN + markers + emss % 4).clamp(MIN_MULPDU, MAX_ULPDU)
     }
 }
 

@@ -93,10 +93,7 @@ impl Settings {
             if asked.peer_to_peer {
                 // Exactly one: some cards fail a Reply that names two.
                 let choices = [asked.rtr & self.rtr, asked.rtr, self.rtr];
-                agreed.rtr = choices
-                    .into_iter()
-                    .find_map(RtrSet::preferred)
-                    .or(Some(Rtr::Read));
+                agreed.rtr = choices.into_iter().find_map(RtrSet::preferred).or(Some(Rtr::Read));
             }
             let mut answer = Enhanced {
                 peer_to_peer: asked.peer_to_peer,
@@ -105,10 +102,7 @@ impl Settings {
                 ord: NO_NEGOTIATION,
             };
             if asked.ord != NO_NEGOTIATION {
-                agreed.ird = self
-                    .ird
-                    .min(asked.ord)
-                    .max((agreed.rtr == Some(Rtr::Read)).into());
+                agreed.ird = self.ird.min(asked.ord).max((agreed.rtr == Some(Rtr::Read)).into());
                 answer.ird = agreed.ird;
             }
             if asked.ird != NO_NEGOTIATION {
@@ -127,11 +121,7 @@ impl Settings {
     pub fn reject(&self, request: &Frame, private_data: &[u8]) -> Result<Frame, Error> {
         let (mut reply, _) = self.accept(request, private_data)?;
         reply.reject = true;
-        if let Some(answer) = reply
-            .enhanced
-            .as_mut()
-            .filter(|it| it.ord != NO_NEGOTIATION)
-        {
+        if let Some(answer) = reply.enhanced.as_mut().filter(|it| it.ord != NO_NEGOTIATION) {
             answer.ord = self.ord.min(MAX_DEPTH);
         }
         Ok(reply)
@@ -149,20 +139,13 @@ impl Settings {
         if answer.ord != NO_NEGOTIATION {
             let max_ird = self.max_ird.max(self.ird);
             if answer.ord > max_ird {
-                return Err(Error::InsufficientIrd {
-                    ord: answer.ord,
-                    max_ird,
-                });
+                return Err(Error::InsufficientIrd { ord: answer.ord, max_ird });
             }
             agreed.ird = self.ird.max(answer.ord);
         }
         if answer.peer_to_peer && !self.rtr.is_empty() {
             let common = self.rtr & answer.rtr;
-            let with_room = if answer.ird == 0 {
-                common - RtrSet::READ
-            } else {
-                common
-            };
+            let with_room = if answer.ird == 0 { common - RtrSet::READ } else { common };
             let rtr = with_room.preferred().or(common.preferred());
             agreed.rtr = Some(rtr.ok_or(Error::NoMatchingRtr)?);
         }
@@ -175,14 +158,8 @@ impl Settings {
         let crc = self.crc || frame.crc;
         Ok(Negotiated {
             revision: self.revision_of(frame)?,
-            transmit: Framing {
-                markers: frame.markers,
-                crc,
-            },
-            receive: Framing {
-                markers: self.markers,
-                crc,
-            },
+            transmit: Framing { markers: frame.markers, crc },
+            receive: Framing { markers: self.markers, crc },
             ird: self.ird,
             ord: self.ord,
             rtr: None,
@@ -196,17 +173,9 @@ impl Settings {
         enhanced: Option<Enhanced>,
         private_data: &[u8],
     ) -> Result<Frame, Error> {
-        let max = MAX_PRIVATE_DATA
-            - if enhanced.is_some() {
-                size_of::<u32>()
-            } else {
-                0
-            };
+        let max = MAX_PRIVATE_DATA - if enhanced.is_some() { size_of::<u32>() } else { 0 };
         if private_data.len() > max {
-            return Err(Error::PrivateDataTooLong {
-                len: private_data.len(),
-                max,
-            });
+            return Err(Error::PrivateDataTooLong { len: private_data.len(), max });
         }
         Ok(Frame {
             kind,
@@ -247,10 +216,7 @@ impl fmt::Display for Negotiated {
         };
         let Self { ird, ord, .. } = self;
         let revision = self.revision as u8;
-        write!(
-            f,
-            "MPA revision {revision}, CRC {crc}, markers {markers}, IRD {ird}, ORD {ord}, "
-        )?;
+        write!(f, "MPA revision {revision}, CRC {crc}, markers {markers}, IRD {ird}, ORD {ord}, ")?;
         match self.rtr {
             Some(rtr) => write!(f, "{rtr} RTR"),
             None => f.write_str("no RTR"),

@@ -35,18 +35,12 @@ pub struct Nudge {
 
 impl Nudge {
     /// Never nudge.
-    pub const OFF: Self = Self {
-        count: 0,
-        delay: Duration::ZERO,
-    };
+    pub const OFF: Self = Self { count: 0, delay: Duration::ZERO };
 }
 
 impl Default for Nudge {
     fn default() -> Self {
-        Self {
-            count: 8,
-            delay: Duration::from_millis(20),
-        }
+        Self { count: 8, delay: Duration::from_millis(20) }
     }
 }
 

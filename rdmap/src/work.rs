@@ -125,22 +125,13 @@ pub trait ReceiveSource<B>: Send {
 impl<B> Work<B> {
     /// Signalled work with no fence.
     pub fn new(id: u64, operation: Operation, buffer: B) -> Self {
-        Self {
-            id,
-            operation,
-            buffer,
-            fence: false,
-            signalled: true,
-        }
+        Self { id, operation, buffer, fence: false, signalled: true }
     }
 }
 
 impl Operation {
     /// A plain Send.
-    pub const SEND: Self = Self::Send {
-        solicited: false,
-        invalidate: None,
-    };
+    pub const SEND: Self = Self::Send { solicited: false, invalidate: None };
 
     /// The kind that its completion reports.
     #[inline]

@@ -71,10 +71,7 @@ impl Hosts {
         Self {
             address,
             config,
-            table: Mutex::new(Table {
-                capacity,
-                ..Table::default()
-            }),
+            table: Mutex::new(Table { capacity, ..Table::default() }),
             added: Condvar::new(),
         }
     }
@@ -165,9 +162,7 @@ impl Hosts {
         let mut table = self.table.lock();
         let (losses, routes) = (take(&mut table.losses), take(&mut table.routes));
         drop(table);
-        let losses = losses
-            .into_iter()
-            .map(|(host, (_, loss))| (host, Err(loss)));
+        let losses = losses.into_iter().map(|(host, (_, loss))| (host, Err(loss)));
         let closed = routes.iter().map(|(host, it)| (*host, it.channel.close()));
         losses.chain(closed).collect()
     }
@@ -178,9 +173,7 @@ impl Hosts {
             return Ok(failure.clone());
         }
         let (hosts, thread) = (self.clone(), thread::Builder::new());
-        let spawned = thread
-            .name("iwarp-dial".into())
-            .spawn(move || hosts.dial(host));
+        let spawned = thread.name("iwarp-dial".into()).spawn(move || hosts.dial(host));
         spawned.map_err(|cause| io_error("starting to connect", cause))?;
         Ok(table.dials.entry(host).or_default().clone())
     }
@@ -193,8 +186,7 @@ impl Hosts {
         let mut table = self.table.lock();
         if matches!(dialled, Err(Error::Unanswered)) {
             let absent = |table: &mut Table| table.route(host).is_none();
-            self.added
-                .wait_while_for(&mut table, absent, INTRODUCTION_TIMEOUT);
+            self.added.wait_while_for(&mut table, absent, INTRODUCTION_TIMEOUT);
         }
         let failure = table.dials.remove(&host).unwrap_or_default();
         match dialled {

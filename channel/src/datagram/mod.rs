@@ -83,11 +83,7 @@ impl Endpoint {
             let (thread, serving) = (thread::Builder::new(), hosts.clone());
             let thread = thread.name("iwarp-endpoint".into());
             let acceptor = Some(thread.spawn(move || serve(&listener, poll, &serving))?);
-            Ok(Self {
-                hosts,
-                stop,
-                acceptor,
-            })
+            Ok(Self { hosts, stop, acceptor })
         };
         start().map_err(|cause| io_error("starting an endpoint", cause))
     }

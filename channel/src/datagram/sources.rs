@@ -66,9 +66,7 @@ impl Sources {
     pub(super) fn sweep(&mut self, keep: usize) -> usize {
         let (mut live, mut ended) = (0, Vec::new());
         self.retain(|host, Source { channel, serial }| {
-            let (over, unread) = channel
-                .driver()
-                .with(|it| (it.is_over(), it.has_messages()));
+            let (over, unread) = channel.driver().with(|it| (it.is_over(), it.has_messages()));
             match (over, unread) {
                 (false, _) => live += 1,
                 (true, true) => ended.push((*serial, host)),

@@ -184,11 +184,7 @@ impl Driver {
     fn take_lead(&self, state: &mut State, is_helper: bool) -> Option<Instant> {
         self.flush(state);
         let alarm = state.machine.poll_timeout();
-        state.leader = Some(Leader {
-            is_helper,
-            alarm,
-            woken: false,
-        });
+        state.leader = Some(Leader { is_helper, alarm, woken: false });
         alarm
     }
 

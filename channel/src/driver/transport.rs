@@ -14,10 +14,7 @@ pub(super) struct Transport<'a> {
 impl<'a> Transport<'a> {
     #[inline]
     pub(super) fn new(connection: &'a Connection, refusal: &'a mut Option<Error>) -> Self {
-        Self {
-            connection,
-            refusal,
-        }
+        Self { connection, refusal }
     }
 
     pub(super) fn receive(&mut self, buffer: Buffer) {

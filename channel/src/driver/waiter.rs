@@ -31,10 +31,7 @@ impl Driver {
 
 impl Waiter {
     pub(crate) fn new(driver: &Arc<Driver>) -> Self {
-        Self {
-            driver: driver.clone(),
-            place: None,
-        }
+        Self { driver: driver.clone(), place: None }
     }
 
     pub(crate) fn poll<T>(

@@ -38,10 +38,7 @@ const READ_AHEAD: u64 = 4 << 20;
 impl Bodies {
     pub(super) fn new(max_bytes: usize) -> Self {
         let buffers = Vec::new();
-        Self {
-            small: BytesMut::new(),
-            spares: Arc::new(Mutex::new(Spares { buffers, max_bytes })),
-        }
+        Self { small: BytesMut::new(), spares: Arc::new(Mutex::new(Spares { buffers, max_bytes })) }
     }
 
     pub(super) fn copy(&mut self, body: &[u8]) -> Bytes {
@@ -62,10 +59,7 @@ impl Bodies {
     }
 
     pub(super) fn wrap(&self, sink: Buffer) -> Bytes {
-        Bytes::from_owner(Lent {
-            buffer: Some(sink),
-            home: Arc::downgrade(&self.spares),
-        })
+        Bytes::from_owner(Lent { buffer: Some(sink), home: Arc::downgrade(&self.spares) })
     }
 }
 

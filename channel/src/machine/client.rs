@@ -104,11 +104,8 @@ impl<E> Machine<E> {
         id: u32,
         answer: Result<Body<'_>, Failure>,
     ) -> Result<(), Violation> {
-        let Some(&mut Call {
-            stage: Stage::Sent { forgotten, .. },
-            window,
-            ..
-        }) = self.client.calls.get_mut(id as usize)
+        let Some(&mut Call { stage: Stage::Sent { forgotten, .. }, window, .. }) =
+            self.client.calls.get_mut(id as usize)
         else {
             return Err(Violation::Call(id));
         };
@@ -160,9 +157,8 @@ impl<E> Machine<E> {
             && self.client.active < self.local.calls.min(self.peer.calls)
         {
             let Call { window, stage, .. } = &mut self.client.calls[id.0 as usize];
-            let Some(exposure) = self
-                .link
-                .write_body(request, transport, |body| Frame::Call(id.0, *window, body))
+            let Some(exposure) =
+                self.link.write_body(request, transport, |body| Frame::Call(id.0, *window, body))
             else {
                 return;
             };
@@ -310,9 +306,6 @@ impl<E> Client<E> {
 
 impl<E> Stage<E> {
     fn sent(request: Option<E>) -> Self {
-        Self::Sent {
-            _request: request,
-            forgotten: false,
-        }
+        Self::Sent { _request: request, forgotten: false }
     }
 }

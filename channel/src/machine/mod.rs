@@ -131,9 +131,8 @@ impl<E> Machine<E> {
         // Not every back end sends an RTR, and without an FPDU the responder could not speak.
         machine.link.write(Frame::Grant);
         machine.flush();
-        let first = request
-            .first_call
-            .map(|(window, _)| machine.adopt_first_call(window, deadline));
+        let first =
+            request.first_call.map(|(window, _)| machine.adopt_first_call(window, deadline));
         (machine, first)
     }
 

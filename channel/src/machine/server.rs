@@ -103,12 +103,7 @@ impl<E> Machine<E> {
     }
 
     pub(super) fn admit(&mut self, id: u32, window: u32, body: Body<'_>) {
-        let call = Served {
-            window,
-            charge: 0,
-            cancelled: false,
-            response: None,
-        };
+        let call = Served { window, charge: 0, cancelled: false, response: None };
         self.server.calls.insert(id, call);
         match body {
             Body::Remote(remote) => self.server.offered.push_back((id, remote)),
@@ -162,9 +157,7 @@ impl<E> Machine<E> {
             let written = match answer {
                 _ if server.calls[&id].cancelled => fail(Failure::Unanswered),
                 Err(failure) => fail(*failure),
-                Ok(body) => self
-                    .link
-                    .write_body(body, transport, |body| Frame::Response(id, body)),
+                Ok(body) => self.link.write_body(body, transport, |body| Frame::Response(id, body)),
             };
             match written {
                 None => return,

@@ -157,8 +157,7 @@ impl<E> Machine<E> {
             return Err(Violation::Window(stream));
         }
         if state.inbox.is_empty() {
-            self.topics
-                .extend([Topic::Message(stream), Topic::AnyMessage]);
+            self.topics.extend([Topic::Message(stream), Topic::AnyMessage]);
         }
         state.received = received;
         state.inbox.put_u32(message.len() as u32);
@@ -237,8 +236,7 @@ impl<E> Machine<E> {
 
     #[inline]
     fn check_peer_stream(&self, stream: u16) -> Result<(), Violation> {
-        self.check_stream(stream)
-            .map_err(|_| Violation::Stream(stream.into()))
+        self.check_stream(stream).map_err(|_| Violation::Stream(stream.into()))
     }
 }
 
@@ -276,9 +274,6 @@ impl Streams {
 impl Count {
     #[inline]
     fn plus(self, len: usize) -> Self {
-        Self {
-            messages: self.messages + 1,
-            bytes: self.bytes + (Frame::HEADER + len) as u64,
-        }
+        Self { messages: self.messages + 1, bytes: self.bytes + (Frame::HEADER + len) as u64 }
     }
 }

@@ -76,12 +76,7 @@ impl<'a> Hello<'a> {
             }
             Some(_) => return Err(HelloError::Malformed),
         };
-        Ok(Self {
-            version,
-            early: features & EARLY != 0,
-            limits,
-            first_call,
-        })
+        Ok(Self { version, early: features & EARLY != 0, limits, first_call })
     }
 
     /// The private data.

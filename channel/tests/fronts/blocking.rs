@@ -86,12 +86,7 @@ fn credits_are_off_only_if_both_ends_say_so() {
             near.flush();
             far.receive(0, PATIENCE).unwrap().unwrap();
         }
-        assert_eq!(
-            far.counters().bytes_sent > 150,
-            grants,
-            "{:?}",
-            far.counters()
-        );
+        assert_eq!(far.counters().bytes_sent > 150, grants, "{:?}", far.counters());
     }
 }
 
@@ -109,11 +104,7 @@ fn a_loss_tells_what_was_confirmed_and_keeps_what_arrived() {
         panic!("no loss");
     };
     assert!(matches!(cause, Cause::Connection(_)), "{cause}");
-    let expected = Entry {
-        stream: 5,
-        confirmed: 1,
-        sent: 3,
-    };
+    let expected = Entry { stream: 5, confirmed: 1, sent: 3 };
     assert_eq!(*ledger.0, [expected]);
     assert!(matches!(call.wait(), Err(Error::Lost { .. })));
     assert!(request.is_cancelled());

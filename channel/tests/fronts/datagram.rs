@@ -11,10 +11,7 @@ use crate::{common::PATIENCE, usual};
 fn hosts_that_start_together_end_up_with_one_connection_for_each_pair() {
     for _ in 0..5 {
         let endpoints = [(); 3].map(|()| bind("127.0.0.1:0"));
-        let (hosts, start) = (
-            endpoints.each_ref().map(Endpoint::local_addr),
-            Barrier::new(3),
-        );
+        let (hosts, start) = (endpoints.each_ref().map(Endpoint::local_addr), Barrier::new(3));
         thread::scope(|scope| {
             for endpoint in &endpoints {
                 scope.spawn(|| {

@@ -17,21 +17,14 @@ use crate::{common::PATIENCE, join, listen, usual};
 const HELLO: Hello<'_> = Hello {
     version: Hello::VERSION,
     early: false,
-    limits: Limits {
-        streams: 1,
-        ..Limits::MINIMUM
-    },
+    limits: Limits { streams: 1, ..Limits::MINIMUM },
     first_call: None,
 };
 
 #[test]
 fn the_responder_goes_early_only_if_both_ends_allow_it() {
     for (asked, allowed) in [(true, true), (true, false), (false, true)] {
-        let hello = Hello {
-            early: asked,
-            first_call: Some((9, b"question")),
-            ..HELLO
-        };
+        let hello = Hello { early: asked, first_call: Some((9, b"question")), ..HELLO };
         let eager = usual().transport(iwarp::Config::default().policy(iwarp::policy::Early));
         let (listener, hello) = (listen(&eager.early(allowed)), hello.emit());
         // An initiator that never sends an FPDU.
@@ -56,12 +49,7 @@ fn the_responder_goes_early_only_if_both_ends_allow_it() {
 #[test]
 fn a_first_call_rides_in_the_request_if_it_fits() {
     let longest = Hello::MAX_FIRST_CALL;
-    for (len, early) in [
-        (0, true),
-        (longest, true),
-        (longest, false),
-        (longest + 1, true),
-    ] {
+    for (len, early) in [(0, true), (longest, true), (longest, false), (longest + 1, true)] {
         let listener = iwarp::Listener::bind("127.0.0.1:0", &Default::default()).unwrap();
         let (address, config) = (listener.local_addr(), usual().early(early));
         let (refused, ()) = join(
@@ -106,14 +94,7 @@ fn a_first_call_is_never_replayed() {
     let (dropped, ()) = join(
         || Channel::connect_and_call(address, &usual(), "once", PATIENCE),
         // As a peer of revision 1 does, which would otherwise draw a second Request.
-        || {
-            listener
-                .accept()
-                .unwrap()
-                .0
-                .read_exact(&mut [0; 20])
-                .unwrap()
-        },
+        || listener.accept().unwrap().0.read_exact(&mut [0; 20]).unwrap(),
     );
     assert!(matches!(dropped, Err(Error::Setup(_))));
     listener.set_nonblocking(true).unwrap();
@@ -130,14 +111,7 @@ fn a_stranger_is_rejected_and_a_newer_peer_is_met_at_our_version() {
         || {
             let error = Error::from(connect(b"NVMe").unwrap_err()).to_string();
             assert!(error.contains("not an iwarp-channel hello"), "{error}");
-            let reply = connect(
-                &Hello {
-                    version: 9,
-                    ..HELLO
-                }
-                .emit(),
-            )
-            .unwrap();
+            let reply = connect(&Hello { version: 9, ..HELLO }.emit()).unwrap();
             assert_eq!(Hello::parse(&reply.peer_private_data()).unwrap().version, 1);
         },
         || listener.accept(PATIENCE).unwrap(),
@@ -146,15 +120,8 @@ fn a_stranger_is_rejected_and_a_newer_peer_is_met_at_our_version() {
 
 #[test]
 fn a_responder_of_another_protocol_or_version_is_refused() {
-    let newer = Hello {
-        version: 2,
-        ..HELLO
-    }
-    .emit();
-    for (reply, expected) in [
-        (vec![], HelloError::Foreign),
-        (newer, HelloError::Version(2)),
-    ] {
+    let newer = Hello { version: 2, ..HELLO }.emit();
+    for (reply, expected) in [(vec![], HelloError::Foreign), (newer, HelloError::Version(2))] {
         let listener = iwarp::Listener::bind("127.0.0.1:0", &Default::default()).unwrap();
         let queue = CompletionQueue::new().unwrap();
         let (refused, _connection) = join(
@@ -167,10 +134,7 @@ fn a_responder_of_another_protocol_or_version_is_refused() {
 
 #[test]
 fn a_peer_that_overruns_its_window_is_terminated() {
-    let (listener, queue) = (
-        listen(&usual().streams(1, 64)),
-        CompletionQueue::new().unwrap(),
-    );
+    let (listener, queue) = (listen(&usual().streams(1, 64)), CompletionQueue::new().unwrap());
     let outgoing = Outgoing::new(listener.local_addr(), &queue, &Default::default()).unwrap();
     outgoing.receive(0, Buffer::zeroed(64)).unwrap();
     for _ in 0..3 {
@@ -181,10 +145,7 @@ fn a_peer_that_overruns_its_window_is_terminated() {
     let connection = outgoing.start(&HELLO.emit()).unwrap();
     let channel = listener.accept(PATIENCE).unwrap();
     let ended = connection.closed(PATIENCE);
-    assert!(
-        matches!(ended, Err(iwarp::Error::Terminated(_))),
-        "{ended:?}"
-    );
+    assert!(matches!(ended, Err(iwarp::Error::Terminated(_))), "{ended:?}");
     let Err(Error::Lost { cause, .. }) = channel.request(PATIENCE) else {
         panic!("no loss");
     };

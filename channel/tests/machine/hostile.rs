@@ -12,13 +12,8 @@ use iwarp_channel::{
 
 use crate::net::{self, CLOSE_TIMEOUT, End, Port, Wire};
 
-const LIMITS: Limits = Limits {
-    receives: 4,
-    receive_size: 256,
-    calls: 2,
-    streams: 2,
-    ..Limits::MINIMUM
-};
+const LIMITS: Limits =
+    Limits { receives: 4, receive_size: 256, calls: 2, streams: 2, ..Limits::MINIMUM };
 
 const SMALL: Body<'_> = Body::Inline(b"small");
 
@@ -33,10 +28,7 @@ fn each_breach_is_named_and_ends_the_connection() {
         (&[Taken(0, 1, 0)], Violation::Taken(0)),
         (&[Taken(0, 0, 1)], Violation::Taken(0)),
         (&[Call(7, 0, SMALL), Call(7, 0, SMALL)], Violation::Call(7)),
-        (
-            &[1, 2, 3].map(|id| Call(id, 0, SMALL)),
-            Violation::TooManyCalls,
-        ),
+        (&[1, 2, 3].map(|id| Call(id, 0, SMALL)), Violation::TooManyCalls),
         (&[Call(1, 0, large(257))], Violation::Body(257)),
         (&[Response(1, SMALL)], Violation::Call(1)),
         (&[Response(0, large(11))], Violation::Body(11)),
@@ -75,10 +67,7 @@ fn credits_beyond_the_receives_are_a_breach() {
 
 #[test]
 fn without_credits_nothing_is_granted_and_the_window_still_binds() {
-    let mut victim = Victim::new(Limits {
-        credits: false,
-        ..LIMITS
-    });
+    let mut victim = Victim::new(Limits { credits: false, ..LIMITS });
     let half = Frame::Message(0, &[0; 20]);
     for _ in 0..100 {
         victim.feed(&[half, half], 0);
@@ -110,24 +99,14 @@ fn large_requests_are_read_only_as_the_application_takes_them() {
 
 #[test]
 fn few_responses_are_read_at_once_and_a_cancelled_one_never() {
-    let mut victim = Victim::new(Limits {
-        calls: 4,
-        max_body: 3 << 20,
-        ..LIMITS
-    });
+    let mut victim = Victim::new(Limits { calls: 4, max_body: 3 << 20, ..LIMITS });
     let calls = [(); 4].map(|()| victim.end.call(Bytes::new(), !0, None).unwrap());
     victim.transmit();
-    victim.feed(
-        &[0, 1, 2, 3].map(|id| Frame::Response(id, large(3 << 20))),
-        0,
-    );
+    victim.feed(&[0, 1, 2, 3].map(|id| Frame::Response(id, large(3 << 20))), 0);
     assert_eq!(victim.reads(), 2);
     victim.end.cancel(calls[2]);
     victim.transmit();
-    assert_eq!(
-        Frame::parse(&mut &victim.last_send()[..]).unwrap().0,
-        Frame::Forget(2)
-    );
+    assert_eq!(Frame::parse(&mut &victim.last_send()[..]).unwrap().0, Frame::Forget(2));
     let Some(Wire::Read(id, sink, _)) = victim.port.wire.pop_back() else {
         panic!("no Read");
     };
@@ -212,19 +191,12 @@ impl Victim {
 
     fn violation(&self) -> Option<Violation> {
         match self.end.check_open() {
-            Err(Error::Lost {
-                cause: Cause::Violation(violation),
-                ..
-            }) => Some(violation),
+            Err(Error::Lost { cause: Cause::Violation(violation), .. }) => Some(violation),
             _ => None,
         }
     }
 }
 
 fn large(len: u64) -> Body<'static> {
-    Body::Remote(RemoteBuffer {
-        stag: Stag(1),
-        offset: 0,
-        len,
-    })
+    Body::Remote(RemoteBuffer { stag: Stag(1), offset: 0, len })
 }

@@ -76,12 +76,7 @@ impl Transport for Port {
 }
 
 pub(crate) fn hello(limits: Limits) -> Hello<'static> {
-    Hello {
-        version: Hello::VERSION,
-        early: false,
-        limits,
-        first_call: None,
-    }
+    Hello { version: Hello::VERSION, early: false, limits, first_call: None }
 }
 
 pub(crate) fn pair([near, far]: [Limits; 2]) -> [End; 2] {

@@ -134,10 +134,7 @@ fn limits() -> impl Strategy<Value = Limits> {
         max_body: it.4,
         ..least
     });
-    prop_oneof![Just(least), random].prop_map(|limits| Limits {
-        streams: STREAMS.into(),
-        ..limits
-    })
+    prop_oneof![Just(least), random].prop_map(|limits| Limits { streams: STREAMS.into(), ..limits })
 }
 
 fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
@@ -252,12 +249,7 @@ impl World {
             Step::Storm => {
                 for (side, stream) in (0..2).flat_map(|side| (0..STREAMS).map(move |it| (side, it)))
                 {
-                    for step in [
-                        Step::Send(stream, 0),
-                        Step::Run,
-                        Step::Flush,
-                        Step::Complete,
-                    ] {
+                    for step in [Step::Send(stream, 0), Step::Run, Step::Flush, Step::Complete] {
                         self.step(side, &step);
                     }
                 }
@@ -334,8 +326,7 @@ impl World {
         assert!(sends <= receives, "a Send has no receive");
         while let Some(topic) = host.end.poll_topic() {
             for task in &mut host.tasks {
-                task.waiting
-                    .take_if(|it| *it == topic || topic == Topic::All);
+                task.waiting.take_if(|it| *it == topic || topic == Topic::All);
             }
         }
     }

@@ -21,15 +21,8 @@ const LIMITS: Limits = Limits {
 #[test]
 fn frames_match_their_bytes() {
     use Frame::{Ask, Call, Close, Forget, Grant, Message, Response, Taken};
-    let (small, remote) = (
-        Body::Inline(b"hi"),
-        "0000000a 000000000000000b 000000000000000c",
-    );
-    let large = Body::Remote(RemoteBuffer {
-        stag: Stag(10),
-        offset: 11,
-        len: 12,
-    });
+    let (small, remote) = (Body::Inline(b"hi"), "0000000a 000000000000000b 000000000000000c");
+    let large = Body::Remote(RemoteBuffer { stag: Stag(10), offset: 11, len: 12 });
     let cases = [
         (Grant, 0, 0, ""),
         (Message(7, b"hi"), 1, 7, "6869"),
@@ -40,12 +33,7 @@ fn frames_match_their_bytes() {
         (Response(7, small), 6, 7, "6869"),
         (Response(7, large), 7, 7, remote),
         (Frame::Failure(7, Failure::Unanswered), 8, 7, ""),
-        (
-            Frame::Failure(7, Failure::TooLong(9)),
-            8,
-            7,
-            "0000000000000009",
-        ),
+        (Frame::Failure(7, Failure::TooLong(9)), 8, 7, "0000000000000009"),
         (Forget(7), 9, 7, ""),
         (Close, 10, 0, ""),
     ];
@@ -57,10 +45,7 @@ fn frames_match_their_bytes() {
         assert_eq!(emitted, expected, "{frame:?}");
         assert_eq!(Frame::parse(&mut &expected[..]), Ok((frame, 0x102)));
         for len in 0..expected.len() {
-            assert_eq!(
-                Frame::parse(&mut &expected[..len]),
-                Err(Violation::Truncated)
-            );
+            assert_eq!(Frame::parse(&mut &expected[..len]), Err(Violation::Truncated));
         }
     }
 }
@@ -82,11 +67,7 @@ fn malformed_frames_are_refused() {
 #[test]
 fn hellos_match_their_bytes() {
     let plain = crate::net::hello(LIMITS);
-    let calling = Hello {
-        early: true,
-        first_call: Some((9, b"hi")),
-        ..plain
-    };
+    let calling = Hello { early: true, first_call: Some((9, b"hi")), ..plain };
     let call = HELLO.replace("1c 0001", "1c 0007") + "04 00 0000 00000000 00000006 00000009 6869";
     for (hello, text) in [(plain, HELLO), (calling, &call)] {
         assert_eq!(hello.emit(), bytes(text));
@@ -115,10 +96,7 @@ fn bad_hellos_are_refused() {
         ("00000300", "", HelloError::Malformed),
         ("0003 0004", "0002 0004", HelloError::Limits),
     ] {
-        assert_eq!(
-            Hello::parse(&bytes(&HELLO.replace(from, to))),
-            Err(expected)
-        );
+        assert_eq!(Hello::parse(&bytes(&HELLO.replace(from, to))), Err(expected));
     }
 }
 

@@ -86,17 +86,10 @@ impl Client {
     ) -> Result<Self> {
         let outgoing = Outgoing::new(target, queue, &plan.check()?.configure(config.clone()))?;
         let rally = (plan.latency && plan.op == Op::Write).then(|| Rally::new(plan.size));
-        let len = if rally.is_some() || plan.op == Op::Read {
-            plan.size
-        } else {
-            1
-        };
+        let len = if rally.is_some() || plan.op == Op::Read { plan.size } else { 1 };
         let region = outgoing.expose(Buffer::zeroed(len), Access::WRITE)?;
-        let (receives, len) = if plan.latency && plan.op == Op::Send {
-            (2, plan.size)
-        } else {
-            (8, 0)
-        };
+        let (receives, len) =
+            if plan.latency && plan.op == Op::Send { (2, plan.size) } else { (8, 0) };
         for _ in 0..receives {
             outgoing.receive(CONTROL, Buffer::zeroed(len.max(2)))?;
         }
@@ -108,9 +101,7 @@ impl Client {
             plan,
             remote: remote.ok().context("the server is not `iwarp perf`")?,
             region,
-            spare: (0..plan.depth)
-                .map(|_| Memory::Shared(data.clone()))
-                .collect(),
+            spare: (0..plan.depth).map(|_| Memory::Shared(data.clone())).collect(),
             data,
             rally,
             lists: false,
@@ -169,11 +160,7 @@ impl Client {
     #[inline]
     fn work(&mut self) -> Work<'static> {
         self.posted += 1;
-        let mut data = || {
-            self.spare
-                .pop()
-                .unwrap_or_else(|| Memory::Shared(self.data.clone()))
-        };
+        let mut data = || self.spare.pop().unwrap_or_else(|| Memory::Shared(self.data.clone()));
         match (self.plan.op, &self.rally) {
             (_, Some(rally)) => Work::write(DATA, rally.ball().clone(), self.remote),
             (Op::Send, _) => Work::send(DATA, data()),
@@ -192,14 +179,7 @@ impl Client {
         self.in_flight += count;
         self.credits -= count;
         if self.lists {
-            let Self {
-                connection,
-                spare,
-                plan,
-                remote,
-                posted,
-                ..
-            } = self;
+            let Self { connection, spare, plan, remote, posted, .. } = self;
             *posted += count as u64;
             connection.post_all(spare.drain(..count).map(|data| match plan.op {
                 Op::Send => Work::send(DATA, data),
@@ -248,10 +228,7 @@ impl Client {
 
     fn handle_message(&mut self, message: Buffer) -> Result<()> {
         let echo = self.stage == Stage::Running && self.plan.latency;
-        let (credit, good) = (
-            !self.plan.latency && message[..] == CREDIT,
-            message[..] == GOOD,
-        );
+        let (credit, good) = (!self.plan.latency && message[..] == CREDIT, message[..] == GOOD);
         let last = echo && self.lap >= self.end;
         ensure!(
             !last || message[..] == self.data[..],

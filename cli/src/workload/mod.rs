@@ -50,9 +50,7 @@ pub fn spin(party: &mut impl Party, queue: &CompletionQueue, stop: &AtomicBool) 
         }
         if queue.poll_all(&mut completions) > 0 {
             misses = 0;
-            completions
-                .drain(..)
-                .try_for_each(|completion| party.handle(completion))?;
+            completions.drain(..).try_for_each(|completion| party.handle(completion))?;
             continue;
         }
         if passive && let Ok(completion) = queue.wait(NAP) {
@@ -106,10 +104,7 @@ struct Watchdog {
 impl Watchdog {
     fn new(duration: Duration) -> Self {
         // Large operations on slow links need a while to drain.
-        Self {
-            deadline: Instant::now() + duration + Duration::from_secs(120),
-            idles: 0,
-        }
+        Self { deadline: Instant::now() + duration + Duration::from_secs(120), idles: 0 }
     }
 
     fn idle(&mut self) -> Result<()> {
@@ -131,10 +126,7 @@ impl Rally {
     fn new(size: usize) -> Self {
         let mut other = pattern(size);
         other[size - 1] = u8::MAX;
-        Self {
-            balls: [pattern(size).into(), other.into()],
-            played: 0,
-        }
+        Self { balls: [pattern(size).into(), other.into()], played: 0 }
     }
 
     fn ball(&self) -> &iwarp::SharedBuffer {

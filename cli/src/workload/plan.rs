@@ -38,14 +38,8 @@ const MAX_MEMORY: usize = 1 << 30;
 
 impl Plan {
     pub(super) fn check(self) -> Result<Self> {
-        ensure!(
-            (1..=4096).contains(&self.depth),
-            "the depth must be from 1 to 4096"
-        );
-        ensure!(
-            (1..=MAX_MEMORY).contains(&self.size),
-            "the size must be from 1 byte to 1 GiB"
-        );
+        ensure!((1..=4096).contains(&self.depth), "the depth must be from 1 to 4096");
+        ensure!((1..=MAX_MEMORY).contains(&self.size), "the size must be from 1 byte to 1 GiB");
         ensure!(
             self.receives() * self.size <= MAX_MEMORY,
             "for Sends, depth times size must be at most 1 GiB"
@@ -57,10 +51,9 @@ impl Plan {
     pub(super) fn receives(self) -> usize {
         match (self.op, self.latency) {
             // A Send is done when TCP has it, so more than `depth` are on their way.
-            (Op::Send, false) => ((1 << 20) / self.size)
-                .min(8 * self.depth)
-                .min(4096)
-                .max(self.depth),
+            (Op::Send, false) => {
+                ((1 << 20) / self.size).min(8 * self.depth).min(4096).max(self.depth)
+            }
             (Op::Send, true) => 1,
             _ => 0,
         }
@@ -74,9 +67,7 @@ impl Plan {
     pub(super) fn configure(self, config: Config) -> Config {
         // Cards stop at about this many Reads. The rest wait their turn.
         let reads = self.depth.min(128) as u16;
-        config
-            .read_limits(reads, reads)
-            .queue_depths(self.depth + 16, self.receives() + 16)
+        config.read_limits(reads, reads).queue_depths(self.depth + 16, self.receives() + 16)
     }
 
     /// The client's private data, with its own `region` and the length of the run.
@@ -91,12 +82,8 @@ impl Plan {
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<(Self, Duration, RemoteBuffer)> {
-        let mut bytes = bytes
-            .strip_prefix(MAGIC)
-            .context("the client is not `iwarp perf`")?;
-        let op = [Op::Send, Op::Write, Op::Read]
-            .get(usize::from(bytes.try_get_u8()?))
-            .copied();
+        let mut bytes = bytes.strip_prefix(MAGIC).context("the client is not `iwarp perf`")?;
+        let op = [Op::Send, Op::Write, Op::Read].get(usize::from(bytes.try_get_u8()?)).copied();
         let plan = Self {
             op: op.context("unknown operation")?,
             latency: bytes.try_get_u8()? != 0,

@@ -36,9 +36,7 @@ impl Server {
                 return Err(error);
             }
         };
-        let accepting = incoming
-            .configure(|config| plan.configure(config))
-            .prepare(queue)?;
+        let accepting = incoming.configure(|config| plan.configure(config)).prepare(queue)?;
         let region = match plan.op {
             Op::Send => accepting.expose(Buffer::zeroed(1), Access::READ),
             Op::Write => accepting.expose(Buffer::zeroed(plan.size), Access::READ | Access::WRITE),
@@ -46,10 +44,8 @@ impl Server {
         }?;
         // Beyond the window, one is held back and one is for the client's last word.
         for _ in 0..plan.receives() + 2 {
-            accepting.receive(
-                0,
-                Buffer::zeroed(if plan.op == Op::Send { plan.size } else { 1 }),
-            )?;
+            accepting
+                .receive(0, Buffer::zeroed(if plan.op == Op::Send { plan.size } else { 1 }))?;
         }
         Ok(Self {
             connection: accepting.accept(&region.remote().to_bytes())?,
@@ -73,9 +69,7 @@ impl Server {
             return Ok(true);
         }
         self.connection.close()?;
-        let good = self
-            .verdict
-            .context("the client closed the connection during the run")?;
+        let good = self.verdict.context("the client closed the connection during the run")?;
         ensure!(good, "the data that came from the client is wrong");
         Ok(!self.plan.more)
     }
@@ -106,8 +100,7 @@ impl Server {
         self.until_grant -= 1;
         if self.until_grant == 0 {
             self.until_grant = self.plan.grant();
-            self.connection
-                .post_all([Work::send(0, &CREDIT).unsignalled()])?;
+            self.connection.post_all([Work::send(0, &CREDIT).unsignalled()])?;
         }
         Ok(())
     }
@@ -116,11 +109,7 @@ impl Server {
 impl Party for Server {
     #[inline]
     fn handle(&mut self, completion: Completion) -> Result<()> {
-        match (
-            completion.kind,
-            completion.result?,
-            completion.memory.into_buffer(),
-        ) {
+        match (completion.kind, completion.result?, completion.memory.into_buffer()) {
             (_, Outcome::Closed, _) => self.closed = true,
             (Kind::Receive, _, Some(message)) if message.is_empty() => self.judge()?,
             (Kind::Receive, _, Some(message)) => self.handle_data(message)?,
@@ -135,8 +124,7 @@ impl Party for Server {
         if let Some(rally) = &mut self.rally
             && rally.has_landed(&self.region)?
         {
-            self.connection
-                .write(0, rally.ball().clone(), self.remote)?;
+            self.connection.write(0, rally.ball().clone(), self.remote)?;
             rally.played += 1;
         }
         Ok(())

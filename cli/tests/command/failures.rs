@@ -60,10 +60,7 @@ fn rejected_with_the_peers_bytes_escaped() {
 #[test]
 fn terminated() {
     for (client, mut peer) in COMMANDS.map(against_peer) {
-        let region = iwarp::RemoteBuffer {
-            len: 64,
-            ..iwarp::RemoteBuffer::EMPTY
-        };
+        let region = iwarp::RemoteBuffer { len: 64, ..iwarp::RemoteBuffer::EMPTY };
         let accept = |request: &Frame| Frame {
             private_data: region.to_bytes().to_vec().into(),
             ..peer::reply_to(request)

@@ -28,8 +28,7 @@ fn decode_leaves_an_endless_capture() {
     mkfifo(&path, Mode::S_IRWXU).unwrap();
     let mut run = Running::start(&format!("decode {}", path.display()));
     let mut live = fs::OpenOptions::new().write(true).open(&path).unwrap();
-    live.write_all(&fs::read("tests/fixtures/rping.pcap").unwrap())
-        .unwrap();
+    live.write_all(&fs::read("tests/fixtures/rping.pcap").unwrap()).unwrap();
     run.await_line("Request");
     run.signal(Signal::SIGINT);
     // Each is the record of an empty packet.

@@ -7,34 +7,24 @@ use crate::running::{Running, run};
 
 #[test]
 fn throughput_as_json() {
-    for (op, size, bytes) in [
-        ("send", "100", 100),
-        ("write", "1MiB", 1 << 20),
-        ("read", "64K", 1 << 16),
-    ] {
-        let report = json(&run(&format!(
-            "perf --op {op} --size {size} --depth 4 --seconds 0.05 --json"
-        )));
-        assert_eq!(
-            (&report["op"], &report["size"]),
-            (&op.into(), &bytes.into())
-        );
+    for (op, size, bytes) in
+        [("send", "100", 100), ("write", "1MiB", 1 << 20), ("read", "64K", 1 << 16)]
+    {
+        let report =
+            json(&run(&format!("perf --op {op} --size {size} --depth 4 --seconds 0.05 --json")));
+        assert_eq!((&report["op"], &report["size"]), (&op.into(), &bytes.into()));
         assert_eq!(report["depth"], 4);
         let [ops, moved] =
             ["ops_per_second", "bytes_per_second"].map(|it| report[it].as_f64().unwrap());
-        assert!(
-            ops > 0.0 && (moved / ops - f64::from(bytes)).abs() < 0.01,
-            "{report}"
-        );
+        assert!(ops > 0.0 && (moved / ops - f64::from(bytes)).abs() < 0.01, "{report}");
     }
 }
 
 #[test]
 fn latency_as_json() {
     for op in ["send", "write", "read"] {
-        let report = json(&run(&format!(
-            "perf --op {op} --size 64 --latency --seconds 0.05 --json"
-        )));
+        let report =
+            json(&run(&format!("perf --op {op} --size 64 --latency --seconds 0.05 --json")));
         let [p50, p99] =
             ["latency_p50_ns", "latency_p99_ns"].map(|it| report[it].as_u64().unwrap());
         assert!(0 < p50 && p50 <= p99, "{report}");
@@ -50,12 +40,7 @@ fn connection_options_and_odd_sizes_keep_the_data_intact() {
         "--op send --size 1 --rtr send --policy strict",
         "--op send --size 1 --depth 1 --rtr none --policy early",
     ] {
-        assert_eq!(
-            run(&format!("perf {options} --seconds 0.02"))
-                .lines()
-                .count(),
-            2
-        );
+        assert_eq!(run(&format!("perf {options} --seconds 0.02")).lines().count(), 2);
     }
 }
 
@@ -64,11 +49,7 @@ fn a_sweep_is_a_table_and_one_server_serves_it_all() {
     let (server, address) = Running::server("perf");
     let table = Running::client("perf --seconds 0.01", address).succeed();
     server.succeed();
-    let rows = Vec::from_iter(
-        table
-            .lines()
-            .map(|row| Vec::from_iter(row.split_whitespace())),
-    );
+    let rows = Vec::from_iter(table.lines().map(|row| Vec::from_iter(row.split_whitespace())));
     assert_eq!(rows[0], ["op", "size", "depth", "ops/s", "MB/s"]);
     assert_eq!(rows[1][..4], ["Write", "64", "B", "128"]);
     assert_eq!(rows[rows.len() - 1][..4], ["Write", "1.0", "MiB", "16"]);

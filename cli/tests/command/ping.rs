@@ -13,10 +13,7 @@ fn alone_it_runs_both_ends_and_says_what_was_agreed_and_moved() {
     let terms = "MPA revision 2, CRC on, markers off, IRD 1, ORD 1, Read RTR";
     assert!(output.contains(terms), "{output}");
     let moved = "192 bytes read and 192 written back, all checked\n";
-    assert!(
-        output.contains("3 rounds") && output.ends_with(moved),
-        "{output}"
-    );
+    assert!(output.contains("3 rounds") && output.ends_with(moved), "{output}");
 }
 
 #[test]
@@ -48,15 +45,9 @@ fn a_server_and_a_client_print_the_same_data() {
     let server = server.succeed();
     for text in ["rdma-ping-0: ABCDEFGHIJKL\n", "rdma-ping-1: BCDEFGHIJKLM\n"] {
         assert!(client.contains(&format!("\nping data: {text}")), "{client}");
-        assert!(
-            server.contains(&format!("server ping data: {text}")),
-            "{server}"
-        );
+        assert!(server.contains(&format!("server ping data: {text}")), "{server}");
     }
-    assert!(
-        server.ends_with("served 2 rounds to 1 client\n"),
-        "{server}"
-    );
+    assert!(server.ends_with("served 2 rounds to 1 client\n"), "{server}");
 }
 
 #[test]
@@ -74,16 +65,11 @@ fn a_capture_holds_the_startup_and_the_data() {
 fn a_persistent_server_outlives_bad_clients_and_serves_others_meanwhile() {
     let (mut server, address) = Running::server("ping -P");
     let mut stranger = Peer::connect(address).unwrap();
-    stranger
-        .write(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
-        .unwrap();
+    stranger.write(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
     let _silent = (Peer::connect(address).unwrap(), initiated(address));
 
     let mut corrupt = initiated(address);
-    let flaws = Flaws {
-        crc: 1,
-        ..Flaws::default()
-    };
+    let flaws = Flaws { crc: 1, ..Flaws::default() };
     let fpdu = corrupt.encode(Segment::send([0; 16]), flaws);
     corrupt.write(&fpdu).unwrap();
     let mut confused = initiated(address);
@@ -93,10 +79,7 @@ fn a_persistent_server_outlives_bad_clients_and_serves_others_meanwhile() {
     for mut peer in [stranger, corrupt, confused, greedy] {
         let mut results = std::iter::repeat_with(|| peer.receive());
         let end = results.find_map(Result::err).unwrap();
-        assert!(
-            matches!(end, peer::Error::Closed | peer::Error::Reset),
-            "{end}"
-        );
+        assert!(matches!(end, peer::Error::Closed | peer::Error::Reset), "{end}");
     }
     let mut complaints = server.complaints();
     let text = String::from_iter(complaints.by_ref().take(3));

@@ -50,10 +50,7 @@ impl Running {
     pub(crate) fn server(arguments: &str) -> (Self, SocketAddr) {
         let mut server = Self::start(&format!("{arguments} -s -p 0"));
         let line = server.await_line("listening on ");
-        (
-            server,
-            line.split_whitespace().nth(2).unwrap().parse().unwrap(),
-        )
+        (server, line.split_whitespace().nth(2).unwrap().parse().unwrap())
     }
 
     /// A client of `server`, by the default address.
@@ -104,11 +101,7 @@ impl Running {
         let (stdout, stderr) = (text(self.stdout.take()), text(self.child.stderr.take()));
         // Its id may go to another process once it has been waited for.
         self.watchdog = None;
-        Exit {
-            code: self.child.wait().unwrap().code(),
-            stdout,
-            stderr,
-        }
+        Exit { code: self.child.wait().unwrap().code(), stdout, stderr }
     }
 
     fn writing_to(stdout: Stdio, arguments: &str) -> Self {
@@ -125,11 +118,7 @@ impl Running {
                 _ = kill(pid, Signal::SIGKILL);
             }
         });
-        Self {
-            stdout: child.stdout.take().map(BufReader::new),
-            child,
-            watchdog: Some(watchdog),
-        }
+        Self { stdout: child.stdout.take().map(BufReader::new), child, watchdog: Some(watchdog) }
     }
 }
 

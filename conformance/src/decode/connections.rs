@@ -93,11 +93,7 @@ impl Connection {
     fn new(ends: Ends) -> Self {
         Self {
             streams: Default::default(),
-            upper: Upper {
-                ends,
-                number: None,
-                session: Session::default(),
-            },
+            upper: Upper { ends, number: None, session: Session::default() },
             reset: false,
             last: Stamp::default(),
         }
@@ -157,9 +153,5 @@ impl Upper {
 }
 
 fn flow(connection: u64, ends: Ends, side: usize) -> Flow {
-    Flow {
-        connection,
-        source: ends[side],
-        destination: ends[1 - side],
-    }
+    Flow { connection, source: ends[side], destination: ends[1 - side] }
 }

@@ -180,13 +180,7 @@ pub(super) struct Output<'a> {
 
 impl<'a> Output<'a> {
     pub(super) fn new(report: &'a mut dyn FnMut(&Event) -> io::Result<()>) -> Self {
-        Self {
-            report,
-            failure: None,
-            failed: false,
-            start: None,
-            summary: Summary::default(),
-        }
+        Self { report, failure: None, failed: false, start: None, summary: Summary::default() }
     }
 
     pub(super) fn count_packet(&mut self, stamp: Stamp, short: bool) {

@@ -34,20 +34,12 @@ pub(super) fn read(
     each: impl FnMut(&Record<'_>) -> Result<(), Error>,
 ) -> Result<End, Error> {
     let mut magic = [0; 4];
-    input
-        .read_exact(&mut magic)
-        .map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Error::Format,
-            _ => Error::Read(error),
-        })?;
-    let mut input = Watched {
-        inner: magic.chain(input),
-        ended: false,
-    };
-    let mut packets = Packets {
-        each,
-        last: Stamp::default(),
-    };
+    input.read_exact(&mut magic).map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof => Error::Format,
+        _ => Error::Read(error),
+    })?;
+    let mut input = Watched { inner: magic.chain(input), ended: false };
+    let mut packets = Packets { each, last: Stamp::default() };
     let result = match u32::from_be_bytes(magic) {
         SECTION_HEADER_BLOCK => read_pcapng(&mut input, &mut packets),
         0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1 => {

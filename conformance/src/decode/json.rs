@@ -71,12 +71,7 @@ fn put_fpdu<M: SerializeMap>(map: &mut M, fpdu: &Fpdu) -> Result<(), M::Error> {
     put!(map, last: segment.header.last, length: segment.len);
     match segment.header.target {
         Target::Tagged { stag, offset } => put!(map, stag: stag.0, tagged_offset: Wide(offset)),
-        Target::Untagged {
-            ulp_data,
-            queue,
-            msn,
-            offset,
-        } => {
+        Target::Untagged { ulp_data, queue, msn, offset } => {
             put!(map, queue: queue, msn: msn, message_offset: offset);
             if segment.opcode.is_some_and(Opcode::invalidates) {
                 put!(map, invalidate_stag: ulp_data);
@@ -101,12 +96,7 @@ fn put_body<M: SerializeMap>(map: &mut M, body: Body) -> Result<(), M::Error> {
             put!(map, id: it.id, stag: it.target.stag.0, tagged_offset: Wide(it.target.offset));
             match it.atomic {
                 Atomic::FetchAdd { add, mask } => put!(map, add: Wide(add), add_mask: Wide(mask)),
-                Atomic::CompareSwap {
-                    compare,
-                    compare_mask,
-                    swap,
-                    swap_mask,
-                } => {
+                Atomic::CompareSwap { compare, compare_mask, swap, swap_mask } => {
                     put!(map, compare: Wide(compare), compare_mask: Wide(compare_mask));
                     put!(map, swap: Wide(swap), swap_mask: Wide(swap_mask));
                 }

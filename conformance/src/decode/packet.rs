@@ -31,10 +31,7 @@ pub(super) fn parse<'a>(record: &Record<'a>) -> Result<Option<Packet<'a>>, DataL
     let cooked = |type_at: usize, len: usize| {
         let (header, rest) = data.split_at_checked(len)?;
         let ether_type = u16::from_be_bytes([header[type_at], header[type_at + 1]]);
-        Some(LaxSlicedPacket::from_ether_type(
-            EtherType(ether_type),
-            rest,
-        ))
+        Some(LaxSlicedPacket::from_ether_type(EtherType(ether_type), rest))
     };
     let ip = |at: usize| LaxSlicedPacket::from_ip(data.get(at..)?).ok();
     let layers = match record.link {

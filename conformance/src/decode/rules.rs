@@ -186,9 +186,7 @@ impl Sender {
     fn read(&mut self, raw: &Raw<'_>, broken: &mut Vec<Violation>) -> Option<Segment> {
         let opening = self.opening.take();
         let mut flag = |fault: Fault| broken.push(Violation::of(fault));
-        let (header, payload) = Header::parse(raw.ulpdu)
-            .map_err(|it| flag(it.into()))
-            .ok()?;
+        let (header, payload) = Header::parse(raw.ulpdu).map_err(|it| flag(it.into())).ok()?;
         let mut segment = Segment {
             header,
             opcode: Opcode::of(&header).map_err(&mut flag).ok(),
@@ -205,9 +203,7 @@ impl Sender {
                     flag(ddp::Error::Tagged(AccessError::Wrap).into());
                 }
             }
-            Target::Untagged {
-                queue, msn, offset, ..
-            } => {
+            Target::Untagged { queue, msn, offset, .. } => {
                 // A valid opcode vouches for the queue number.
                 let queue = queue as usize;
                 let next = msn.wrapping_add(header.last.into());
@@ -260,20 +256,11 @@ impl Sender {
     ) {
         let has_stag = matches!(header.target, Target::Untagged { ulp_data: 1.., .. });
         let (section, field) = if !ulpdu.starts_with(&header.emit()) {
-            (
-                "RFC 5041 section 4.1",
-                "reserved bits of the DDP control field",
-            )
+            ("RFC 5041 section 4.1", "reserved bits of the DDP control field")
         } else if header.ulp_control != opcode.control() {
-            (
-                "RFC 5040 section 4.1",
-                "reserved bits of the RDMAP control field",
-            )
+            ("RFC 5040 section 4.1", "reserved bits of the RDMAP control field")
         } else if has_stag && !opcode.invalidates() {
-            (
-                "RFC 5040 section 4.1",
-                "bits of an unused Invalidate STag field",
-            )
+            ("RFC 5040 section 4.1", "bits of an unused Invalidate STag field")
         } else {
             return;
         };

@@ -52,10 +52,7 @@ enum Sync {
     },
 }
 
-const SEARCH: Sync = Sync::Searching {
-    skipped: 0,
-    credit: 1 << 20,
-};
+const SEARCH: Sync = Sync::Searching { skipped: 0, credit: 1 << 20 };
 
 /// The length of a marker, and what every FPDU's length is a multiple of.
 const WORD: usize = 4;
@@ -63,13 +60,7 @@ const WORD: usize = 4;
 impl Scanner {
     /// A scanner at the first byte after a startup frame.
     pub(super) fn new(framing: Framing) -> Self {
-        Self {
-            framing,
-            inferred: false,
-            offset: 0,
-            pending: Vec::new(),
-            sync: Sync::Sure,
-        }
+        Self { framing, inferred: false, offset: 0, pending: Vec::new(), sync: Sync::Sure }
     }
 
     /// A scanner for a stream that goes on with `input`, if that surely opens with an FPDU.
@@ -203,11 +194,7 @@ impl Scanner {
         scratch: &mut Vec<u8>,
         found: &mut dyn FnMut(Found<'_>),
     ) -> Option<usize> {
-        let crc = if self.framing.crc {
-            Crc::Good
-        } else {
-            Crc::Off
-        };
+        let crc = if self.framing.crc { Crc::Good } else { Crc::Off };
         let error = match self.deframer().peek(input, scratch) {
             Ok(fpdu) => {
                 let fpdu = fpdu?;
@@ -235,11 +222,7 @@ impl Scanner {
             return Some(0);
         }
         let len = self.wire_len(input);
-        let crc = if error == mpa::Error::Crc {
-            Crc::Bad
-        } else {
-            crc
-        };
+        let crc = if error == mpa::Error::Crc { Crc::Bad } else { crc };
         self.report_damaged(&input[..len], crc, found);
         self.sync = Sync::Doubtful;
         Some(len)

@@ -71,11 +71,7 @@ impl Session {
 
     pub(super) fn handle(&mut self, side: usize, piece: Piece<'_>, report: &mut Report<'_>) {
         match piece {
-            Piece::Data {
-                bytes,
-                offset,
-                acked,
-            } => self.data(side, bytes, offset, acked, report),
+            Piece::Data { bytes, offset, acked } => self.data(side, bytes, offset, acked, report),
             Piece::Hole(gap) => self.hole(side, gap, report),
             Piece::End => self.end(side, report),
         }
@@ -175,11 +171,7 @@ impl Session {
         for violation in startup::check_frame(&frame) {
             report(side, Kind::Violation(violation));
         }
-        let Stage::Framed {
-            frame: other,
-            end: other_end,
-            after,
-        } = &mut self.sides[1 - side].stage
+        let Stage::Framed { frame: other, end: other_end, after } = &mut self.sides[1 - side].stage
         else {
             let after = Vec::new();
             return self.sides[side].stage = Stage::Framed { frame, end, after };
@@ -205,20 +197,14 @@ impl Session {
         if frame.kind == FrameKind::Request || !after.is_empty() {
             rules.stop_matching();
         }
-        self.hold = Some(Hold {
-            responder,
-            request_end,
-            first_end: None,
-        });
+        self.hold = Some(Hold { responder, request_end, first_end: None });
 
         let crc = request.crc || reply.crc;
         for (side, markers) in [(side, other.markers), (1 - side, frame.markers)] {
             self.sides[side].stage = Stage::Open(Scanner::new(Framing { markers, crc }));
         }
         if !after.is_empty() {
-            self.scan(1 - side, report, |scanner, found| {
-                scanner.push(&after, found)
-            });
+            self.scan(1 - side, report, |scanner, found| scanner.push(&after, found));
         }
     }
 
@@ -285,8 +271,7 @@ impl Session {
         self.scan(side, report, |scanner, found| scanner.skip(len, found));
         report(side, Kind::Gap(gap));
         self.rules.get_or_insert_default().forget(side);
-        self.hold
-            .take_if(|hold| hold.responder == side || hold.first_end.is_none());
+        self.hold.take_if(|hold| hold.responder == side || hold.first_end.is_none());
     }
 
     fn end(&mut self, side: usize, report: &mut Report<'_>) {

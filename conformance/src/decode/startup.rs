@@ -18,10 +18,7 @@ pub(super) fn check_frame(frame: &Frame) -> Vec<Violation> {
     if frame.kind == FrameKind::Request && frame.reject {
         flag(FORMAT, "the R bit is set in a Request");
     }
-    match frame
-        .enhanced
-        .map(|it| (it.peer_to_peer, it.rtr.is_empty()))
-    {
+    match frame.enhanced.map(|it| (it.peer_to_peer, it.rtr.is_empty())) {
         Some((false, false)) => flag(MODEL, "RTR flags are set without flag A"),
         Some((true, true)) if !frame.reject => flag(MODEL, "flag A is set without an RTR type"),
         _ => {}

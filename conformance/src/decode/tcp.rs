@@ -100,12 +100,8 @@ impl Stream {
         let Some(start) = self.offset_of(sequence).filter(|_| !self.ended) else {
             return;
         };
-        let segment = Segment {
-            stamp: packet.stamp,
-            acked,
-            bytes: packet.payload,
-            missing: packet.missing,
-        };
+        let segment =
+            Segment { stamp: packet.stamp, acked, bytes: packet.payload, missing: packet.missing };
         if packet.fin {
             self.fin = u64::try_from(start + segment.len() as i64).ok();
             self.last = packet.stamp;
@@ -207,11 +203,7 @@ impl Stream {
         let new = segment.len().saturating_sub(old);
         if !bytes.is_empty() {
             let (offset, acked) = (self.next, segment.acked);
-            let data = Piece::Data {
-                bytes,
-                offset,
-                acked,
-            };
+            let data = Piece::Data { bytes, offset, acked };
             each(segment.stamp, data);
             self.last = self.last.max(segment.stamp);
         }

@@ -71,12 +71,7 @@ impl Display for Body {
             Self::Atomic(request) => {
                 match request.atomic {
                     Atomic::FetchAdd { add, mask } => write!(f, "FetchAdd {add:#x}/{mask:#x}"),
-                    Atomic::CompareSwap {
-                        compare,
-                        compare_mask,
-                        swap,
-                        swap_mask,
-                    } => write!(
+                    Atomic::CompareSwap { compare, compare_mask, swap, swap_mask } => write!(
                         f,
                         "CmpSwap {compare:#x}/{compare_mask:#x} for {swap:#x}/{swap_mask:#x}"
                     ),
@@ -179,12 +174,7 @@ fn write_header(f: &mut Formatter<'_>, header: &Header) -> fmt::Result {
     }
     match header.target {
         Target::Tagged { stag, offset } => write!(f, " to {}", At(Address { stag, offset }))?,
-        Target::Untagged {
-            ulp_data,
-            queue,
-            msn,
-            offset,
-        } => {
+        Target::Untagged { ulp_data, queue, msn, offset } => {
             match opcode {
                 Some(opcode) if opcode.invalidates() => write!(f, " of {}", Stag(ulp_data))?,
                 Some(_) => {}
@@ -201,12 +191,7 @@ fn write_header(f: &mut Formatter<'_>, header: &Header) -> fmt::Result {
 
 fn write_read(f: &mut Formatter<'_>, request: &ReadRequest) -> fmt::Result {
     let len = Count(request.len.into(), "byte");
-    write!(
-        f,
-        "{len} from {} to {}",
-        At(request.source),
-        At(request.sink)
-    )
+    write!(f, "{len} from {} to {}", At(request.source), At(request.sink))
 }
 
 fn write_terminate(f: &mut Formatter<'_>, terminate: &Terminate) -> fmt::Result {

@@ -34,10 +34,6 @@ impl Capture {
             path.display()
         ));
         tcpdump.await_output("listening on");
-        Self {
-            tcpdump,
-            port,
-            path,
-        }
+        Self { tcpdump, port, path }
     }
 }

@@ -59,11 +59,7 @@ impl Lab {
         let dir = PathBuf::from(dir);
         let lock = File::create(dir.join("lock")).expect("creating the lab's lock");
         lock.lock().expect("locking the lab");
-        Self {
-            dir,
-            siw_changed: Cell::new(false),
-            _lock: lock,
-        }
+        Self { dir, siw_changed: Cell::new(false), _lock: lock }
     }
 
     /// Starts a bash command in the guest, in the current folder.

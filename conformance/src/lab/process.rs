@@ -121,15 +121,7 @@ impl Process {
                 }
             }
         });
-        Self {
-            side,
-            command,
-            child,
-            chunks,
-            output: Vec::new(),
-            seen: 0,
-            ended: false,
-        }
+        Self { side, command, child, chunks, output: Vec::new(), seen: 0, ended: false }
     }
 
     #[track_caller]

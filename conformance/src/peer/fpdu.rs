@@ -51,10 +51,7 @@ pub struct Marker {
 impl Codec {
     /// A codec at the first byte after the startup frame.
     pub fn new(framing: Framing) -> Self {
-        Self {
-            framing,
-            position: 0,
-        }
+        Self { framing, position: 0 }
     }
 
     /// How this direction is framed.
@@ -84,11 +81,7 @@ impl Codec {
             }
             wire.extend_from_slice(word);
         }
-        let crc = if self.framing.crc {
-            crc32c::crc32c(&wire)
-        } else {
-            0
-        };
+        let crc = if self.framing.crc { crc32c::crc32c(&wire) } else { 0 };
         wire.extend((crc ^ flaws.crc).to_le_bytes());
         self.position += wire.len();
         wire
@@ -135,25 +128,16 @@ impl Codec {
 mod tests {
     use super::{super::Segment, *};
 
-    const MARKED: Framing = Framing {
-        markers: true,
-        crc: true,
-    };
+    const MARKED: Framing = Framing { markers: true, crc: true };
 
     #[test]
     fn figures_5_and_6_of_rfc_5044() {
-        let send = |msn| Segment {
-            msn: Some(msn),
-            ..Segment::send([0; 24])
-        };
+        let send = |msn| Segment { msn: Some(msn), ..Segment::send([0; 24]) };
         let zeros = "00".repeat(24);
         let first = format!("00000000002a414300000000000000000000000100000000{zeros}52239983");
         let second = format!("002a41430000000000000000000000020000000000000014{zeros}84925898");
         for (position, segment, expected) in [(0, send(1), first), (0x1ec, send(2), second)] {
-            let codec = Codec {
-                framing: MARKED,
-                position,
-            };
+            let codec = Codec { framing: MARKED, position };
             let wire = { codec }.frame(&segment.emit(), Flaws::default());
             assert_eq!(hex::encode(&wire), expected);
             assert_eq!({ codec }.deframe(&wire[..wire.len() - 1]), None);
@@ -166,11 +150,7 @@ mod tests {
 
     #[test]
     fn flaws_are_seen_as_sent() {
-        let flaws = Flaws {
-            pad: 7,
-            marker: 3,
-            crc: 1,
-        };
+        let flaws = Flaws { pad: 7, marker: 3, crc: 1 };
         let wire = Codec::new(MARKED).frame(&[1; 601], flaws);
         let fpdu = Codec::new(MARKED).deframe(&wire).unwrap();
         let markers: Vec<_> = fpdu.markers.iter().map(|it| (it.at, it.value)).collect();

@@ -97,12 +97,7 @@ pub fn request() -> Frame {
         reject: false,
         reserved: 0,
         revision: 2,
-        enhanced: Some(Enhanced {
-            peer_to_peer: false,
-            rtr: RtrSet::empty(),
-            ird: 8,
-            ord: 8,
-        }),
+        enhanced: Some(Enhanced { peer_to_peer: false, rtr: RtrSet::empty(), ird: 8, ord: 8 }),
         private_data: bytes::Bytes::new(),
     }
 }
@@ -239,19 +234,14 @@ impl Peer {
     /// Sends any bytes.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.record(|flow| flow.record(Direction::Sent, bytes));
-        self.stream
-            .set_write_timeout(Some(self.timeout.max(INSTANT)))?;
-        self.stream
-            .write_all(bytes)
-            .map_err(|error| self.classify(error))
+        self.stream.set_write_timeout(Some(self.timeout.max(INSTANT)))?;
+        self.stream.write_all(bytes).map_err(|error| self.classify(error))
     }
 
     /// Sends a FIN. Receiving goes on.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.record(|flow| flow.finish(Direction::Sent));
-        self.stream
-            .shutdown(Shutdown::Write)
-            .map_err(|error| self.classify(error))
+        self.stream.shutdown(Shutdown::Write).map_err(|error| self.classify(error))
     }
 
     /// Waits for the next segment, and checks its CRC if CRCs are on.

@@ -68,10 +68,7 @@ impl Segment {
 
     /// A Send with Invalidate.
     pub fn send_invalidate(stag: Stag, payload: impl AsRef<[u8]>) -> Self {
-        Self {
-            stag,
-            ..Self::new(Opcode::SendInvalidate, payload)
-        }
+        Self { stag, ..Self::new(Opcode::SendInvalidate, payload) }
     }
 
     /// An RDMA Write.
@@ -176,10 +173,7 @@ impl Segment {
 
     /// The STag and TO of a tagged segment.
     pub fn address(&self) -> Address {
-        Address {
-            stag: self.stag,
-            offset: self.offset,
-        }
+        Address { stag: self.stag, offset: self.offset }
     }
 
     /// The request, if this is a whole Read Request.
@@ -195,11 +189,7 @@ impl Segment {
     }
 
     fn at(self, Address { stag, offset }: Address) -> Self {
-        Self {
-            stag,
-            offset,
-            ..self
-        }
+        Self { stag, offset, ..self }
     }
 }
 

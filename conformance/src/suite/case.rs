@@ -157,10 +157,7 @@ pub(super) fn must(rfc: u16, section: &'static str, name: &'static str) -> Spec<
 }
 
 pub(super) fn should(rfc: u16, section: &'static str, name: &'static str) -> Spec<()> {
-    Spec {
-        level: Level::Should,
-        ..must(rfc, section, name)
-    }
+    Spec { level: Level::Should, ..must(rfc, section, name) }
 }
 
 impl Spec<()> {

@@ -14,10 +14,7 @@ pub(super) enum Stop {
 }
 
 pub(super) fn fail<T>(expected: impl Display, got: impl Display) -> Check<T> {
-    Err(Stop::Fail {
-        expected: expected.to_string(),
-        got: got.to_string(),
-    })
+    Err(Stop::Fail { expected: expected.to_string(), got: got.to_string() })
 }
 
 pub(super) fn ensure(holds: bool, expected: impl Display, got: impl Display) -> Check {
@@ -34,10 +31,7 @@ pub(super) fn same<T: PartialEq + Debug>(field: &str, got: T, expected: T) -> Ch
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
         match text.char_indices().nth(200) {
             Some((end, _)) => format!("{} ...", &text[..end]),
-            None => text
-                .replace(", ]", " ]")
-                .replace(", }", " }")
-                .replace(", )", " )"),
+            None => text.replace(", ]", " ]").replace(", }", " }").replace(", )", " )"),
         }
     };
     fail(format!("{field} {}", show(expected)), show(got))

@@ -19,10 +19,8 @@ use crate::{
 pub(super) const SIZE: u32 = 64;
 
 /// What the suite advertises to a server. The offset needs all 64 bits.
-pub(super) const ADVERTISED: Address = Address {
-    stag: Stag(0x5afe_c0de),
-    offset: 0x8877_6655_4433_2200,
-};
+pub(super) const ADVERTISED: Address =
+    Address { stag: Stag(0x5afe_c0de), offset: 0x8877_6655_4433_2200 };
 
 /// How far the exchange has come.
 #[derive(Default)]

@@ -26,9 +26,7 @@ impl Session<'_> {
         match self.next() {
             Ok(segment) if segment.is(opcode) => Ok(segment),
             Ok(other) => {
-                let got = self
-                    .last_terminate()
-                    .map_or(other.to_string(), |it| it.to_string());
+                let got = self.last_terminate().map_or(other.to_string(), |it| it.to_string());
                 fail(expected(), got)
             }
             Err(error) => fail(expected(), error),
@@ -154,12 +152,7 @@ impl Session<'_> {
         let terminate = Terminate::parse(&segment.payload, opening).ok();
         let mut it = terminate.filter(|_| segment.is(Opcode::Terminate))?;
         // Past the first FPDU, a code that belongs to startup is an RDMAP one, mirrored.
-        if let (2.., 2, 0, 5) = (
-            self.seen.len(),
-            it.code.layer,
-            it.code.error_type,
-            it.code.code,
-        ) {
+        if let (2.., 2, 0, 5) = (self.seen.len(), it.code.layer, it.code.error_type, it.code.code) {
             (it.code, it.mirrored) = (TerminateCode::new(0, 2, 5), true);
         }
         Some(it)

@@ -77,12 +77,7 @@ impl Ulp {
     pub(super) fn hand_over(&mut self) -> App {
         let (sender, arrival) = mpsc::channel();
         self.case = Some(sender);
-        App {
-            arrival,
-            end: None,
-            exposed: Vec::new(),
-            timeout: self.timeout,
-        }
+        App { arrival, end: None, exposed: Vec::new(), timeout: self.timeout }
     }
 
     fn respond(&self, incoming: Incoming) -> iwarp::Result<()> {
@@ -112,10 +107,7 @@ impl Ulp {
 
 impl Stack {
     pub(super) fn new(ulp: &Ulp) -> Self {
-        Self {
-            ulp: ulp.clone(),
-            listener: None,
-        }
+        Self { ulp: ulp.clone(), listener: None }
     }
 
     /// A new TCP connection to the stack, which plays `role` on it.
@@ -169,18 +161,9 @@ impl App {
 
     /// The next completion, which must be a success.
     pub(super) fn completion(&mut self) -> Check<(Kind, Outcome, Vec<u8>)> {
-        let Completion {
-            kind,
-            result,
-            memory,
-            ..
-        } = self.any_completion()?;
+        let Completion { kind, result, memory, .. } = self.any_completion()?;
         let outcome = result.or_else(|error| fail("a completion without error", error))?;
-        Ok((
-            kind,
-            outcome,
-            memory.as_slice().unwrap_or_default().to_vec(),
-        ))
+        Ok((kind, outcome, memory.as_slice().unwrap_or_default().to_vec()))
     }
 
     /// The next completion, which must be a receive that took a message.

@@ -113,9 +113,7 @@ impl Run<'_> {
             Verdict::Skip => Err(Stop::Skip(outcome.detail.clone())),
             Verdict::Inconclusive => {
                 let name = case.name();
-                Err(Stop::Inconclusive(format!(
-                    "needs {name}, which was inconclusive"
-                )))
+                Err(Stop::Inconclusive(format!("needs {name}, which was inconclusive")))
             }
         }
     }
@@ -131,12 +129,10 @@ impl Run<'_> {
 
     /// Records that the target has died or hung.
     pub(super) fn lose(&self, what: &str, cause: &str) -> Stop {
-        let why = self
-            .lost
-            .get_or_init(|| match self.met.load(Ordering::Relaxed) {
-                true => format!("the target {what}: {cause}"),
-                false => format!("the target cannot be reached: {cause}"),
-            });
+        let why = self.lost.get_or_init(|| match self.met.load(Ordering::Relaxed) {
+            true => format!("the target {what}: {cause}"),
+            false => format!("the target cannot be reached: {cause}"),
+        });
         Stop::Inconclusive(format!("not run: {why}"))
     }
 
@@ -168,13 +164,7 @@ impl Run<'_> {
         if verdict == Verdict::Fail {
             detail = format!("{}\n{detail}", case.rule());
         }
-        Outcome {
-            case,
-            verdict,
-            detail,
-            time,
-            capture: trial.into_capture().filter(|_| bad),
-        }
+        Outcome { case, verdict, detail, time, capture: trial.into_capture().filter(|_| bad) }
     }
 
     fn ready(&self, case: Case) -> Check {

@@ -21,16 +21,10 @@ use crate::peer::{
 };
 
 /// No target has issued this STag, short of a one in 2^32 accident.
-pub(super) const NOWHERE: Address = Address {
-    stag: Stag(0x0bad_57a6),
-    offset: 0x1000,
-};
+pub(super) const NOWHERE: Address = Address { stag: Stag(0x0bad_57a6), offset: 0x1000 };
 
 /// Where the responses to the suite's Reads go.
-pub(super) const SINK: Address = Address {
-    stag: Stag(0x51c0_ffee),
-    offset: 0x0102_0304_0506_0700,
-};
+pub(super) const SINK: Address = Address { stag: Stag(0x51c0_ffee), offset: 0x0102_0304_0506_0700 };
 
 pub(super) struct Session<'a> {
     pub(super) peer: Peer,
@@ -143,10 +137,7 @@ impl<'a> Session<'a> {
     /// Sends a responder the RTR that was agreed, if any.
     pub(super) fn send_rtr(&mut self) -> Check {
         // Chelsio cards refuse STag 0 even in an empty message.
-        let at = Address {
-            stag: Stag(1),
-            offset: 0,
-        };
+        let at = Address { stag: Stag(1), offset: 0 };
         match self.rtr().filter(|_| self.role == Role::Responder) {
             Some(Rtr::Read) => drop(self.read(at, 0)?),
             Some(Rtr::Write) => self.send(Segment::write(at, [])),

@@ -53,21 +53,14 @@ impl Capture {
     /// A lawful startup that settles on `framing` both ways.
     pub(crate) fn open(framing: Framing) -> Self {
         let Framing { markers, crc } = framing;
-        let with = |frame| Frame {
-            markers,
-            crc,
-            ..frame
-        };
+        let with = |frame| Frame { markers, crc, ..frame };
         let request = with(peer::request());
         Self::startup(&request, &with(peer::reply_to(&request)))
     }
 
     /// A lawful startup with CRCs and no markers.
     pub(crate) fn plain() -> Self {
-        Self::open(Framing {
-            markers: false,
-            crc: true,
-        })
+        Self::open(Framing { markers: false, crc: true })
     }
 
     pub(crate) fn startup(request: &Frame, reply: &Frame) -> Self {
@@ -90,12 +83,7 @@ impl Capture {
         let mut tcp = TcpHeader::new(ports.0, ports.1, self.next[side], u16::MAX);
         (tcp.ack, tcp.acknowledgment_number) = (true, self.next[1 - side]);
         self.next[side] = self.next[side].wrapping_add(payload.len() as u32);
-        self.packets.push(Packet {
-            side,
-            tcp,
-            payload: payload.to_vec(),
-            snap: usize::MAX,
-        });
+        self.packets.push(Packet { side, tcp, payload: payload.to_vec(), snap: usize::MAX });
         self.packets.last_mut().unwrap()
     }
 
@@ -103,10 +91,7 @@ impl Capture {
     pub(crate) fn encode(&mut self, side: usize, mut segment: Segment, flaws: Flaws) -> Vec<u8> {
         if !segment.tagged {
             let next = &mut self.msns[side][segment.queue as usize % 4];
-            *next = segment
-                .msn
-                .get_or_insert(*next)
-                .wrapping_add(segment.last.into());
+            *next = segment.msn.get_or_insert(*next).wrapping_add(segment.last.into());
         }
         self.codecs[side].frame(&segment.emit(), flaws)
     }
@@ -184,11 +169,7 @@ impl Capture {
 
 /// A pcap file of packets that are a millisecond apart.
 pub(crate) fn pcap(datalink: DataLink, packets: impl Iterator<Item = (Vec<u8>, usize)>) -> Vec<u8> {
-    let header = PcapHeader {
-        datalink,
-        snaplen: 1 << 18,
-        ..PcapHeader::default()
-    };
+    let header = PcapHeader { datalink, snaplen: 1 << 18, ..PcapHeader::default() };
     let mut writer = PcapWriter::with_header(Vec::new(), header).unwrap();
     for (index, (bytes, missing)) in packets.enumerate() {
         let captured = &bytes[..bytes.len() - missing];

@@ -59,27 +59,13 @@ fn every_link_layer_with_both_ip_versions() {
         for (link, header) in [
             (DataLink::ETHERNET, format!("{macs}{ether_type}")),
             (DataLink::ETHERNET, format!("{macs}81000005{ether_type}")),
-            (
-                DataLink::ETHERNET,
-                format!("{macs}88a8000481000005{ether_type}"),
-            ),
-            (
-                DataLink::LINUX_SLL,
-                format!("0000000100060200000000010000{ether_type}"),
-            ),
-            (
-                DataLink::LINUX_SLL2,
-                format!("{ether_type}000000000002000100060200000000010000"),
-            ),
+            (DataLink::ETHERNET, format!("{macs}88a8000481000005{ether_type}")),
+            (DataLink::LINUX_SLL, format!("0000000100060200000000010000{ether_type}")),
+            (DataLink::LINUX_SLL2, format!("{ether_type}000000000002000100060200000000010000")),
             (DataLink::NULL, "02000000".into()),
         ] {
             // The trailer stands for Ethernet's padding and checksum.
-            let frame = |(ip, _)| {
-                (
-                    [hex::decode(&header).unwrap(), ip, vec![0xfc; 6]].concat(),
-                    0,
-                )
-            };
+            let frame = |(ip, _)| ([hex::decode(&header).unwrap(), ip, vec![0xfc; 6]].concat(), 0);
             let file = pcap(link, capture.datagrams().map(frame));
             assert_eq!(events(&file), expected, "{link:?} {header}");
         }
@@ -165,14 +151,11 @@ fn too_many_connections_are_forgotten_and_not_hoarded() {
     capture.packet(INITIATOR, &wire[..64_000]);
     let packets = Vec::from_iter(capture.datagrams());
     let from_host = |host: u16| {
-        packets
-            .iter()
-            .zip(&capture.packets)
-            .map(move |((ip, _), packet)| {
-                let mut ip = ip.clone();
-                ip[12 + 4 * packet.side..][..2].copy_from_slice(&host.to_be_bytes());
-                (ip, 0)
-            })
+        packets.iter().zip(&capture.packets).map(move |((ip, _), packet)| {
+            let mut ip = ip.clone();
+            ip[12 + 4 * packet.side..][..2].copy_from_slice(&host.to_be_bytes());
+            (ip, 0)
+        })
     };
     let found = gaps(&events(&pcap(DataLink::RAW, (0..1200).flat_map(from_host))));
     let count = |gap| found.iter().filter(|&&it| it == gap).count();

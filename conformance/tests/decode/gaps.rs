@@ -95,25 +95,17 @@ fn a_hole_that_was_acknowledged_is_reported_before_the_end() {
     }
     capture.packets.remove(6);
     let events = capture.events();
-    let at = events
-        .iter()
-        .position(|it| it.kind == Kind::Gap(Gap::Missing(28)));
+    let at = events.iter().position(|it| it.kind == Kind::Gap(Gap::Missing(28)));
     assert!(at.unwrap() < 20, "{at:?}");
     assert_eq!(events.len(), 2 + 79 + 1);
 }
 
 #[test]
 fn the_response_to_a_lost_read_request_breaks_no_rule() {
-    let sink = Address {
-        stag: Stag(1),
-        offset: 0,
-    };
+    let sink = Address { stag: Stag(1), offset: 0 };
     let (len, source) = (4, sink);
     let mut capture = Capture::plain();
-    capture.send(
-        INITIATOR,
-        Segment::read_request(ReadRequest { sink, len, source }),
-    );
+    capture.send(INITIATOR, Segment::read_request(ReadRequest { sink, len, source }));
     capture.packets.pop();
     capture.send(RESPONDER, Segment::read_response(sink, b"data"));
     let events = capture.events();

@@ -47,10 +47,7 @@ proptest! {
 
 #[test]
 fn startup_frames_may_come_a_byte_at_a_time() {
-    let request = peer::Frame {
-        private_data: "hello".into(),
-        ..peer::request()
-    };
+    let request = peer::Frame { private_data: "hello".into(), ..peer::request() };
     let reply = peer::reply_to(&request);
     let mut capture = Capture::tcp();
     for (side, frame) in [(INITIATOR, &request), (RESPONDER, &reply)] {
@@ -114,10 +111,7 @@ fn reused_ports_make_a_new_connection() {
         packet.tcp.acknowledgment_number = packet.tcp.acknowledgment_number.wrapping_add(99_999);
     }
     capture.packets.extend(second);
-    let numbers = capture
-        .events()
-        .into_iter()
-        .map(|it| it.flow.unwrap().connection);
+    let numbers = capture.events().into_iter().map(|it| it.flow.unwrap().connection);
     assert_eq!(Vec::from_iter(numbers), [1, 1, 1, 2, 2, 2]);
 }
 

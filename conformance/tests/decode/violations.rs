@@ -5,10 +5,7 @@ use iwarp_conformance::peer::*;
 
 use crate::capture::*;
 
-const AT: Address = Address {
-    stag: Stag(7),
-    offset: 0x1000,
-};
+const AT: Address = Address { stag: Stag(7), offset: 0x1000 };
 
 /// Asserts that there is one violation, in that section and with those words.
 #[track_caller]
@@ -71,23 +68,14 @@ fn every_message_type_passes_whole_or_in_segments() {
             (INITIATOR, read(0)),
             (RESPONDER, Segment::read_response(AT, b"")),
             (RESPONDER, Segment::send(b"the server speaks")),
-            (
-                INITIATOR,
-                Segment::send_invalidate(Stag(7), b"give it back"),
-            ),
+            (INITIATOR, Segment::send_invalidate(Stag(7), b"give it back")),
             (INITIATOR, Segment::write(AT, noise(40))),
             (INITIATOR, Segment::new(Opcode::Immediate, b"8 bytes!")),
             (INITIATOR, read(12)),
             (INITIATOR, fetch_add(3)),
             (RESPONDER, Segment::read_response(AT, noise(12))),
-            (
-                RESPONDER,
-                Segment::atomic_response(AtomicResponse { id: 3, original }),
-            ),
-            (
-                RESPONDER,
-                Segment::terminate(Terminate::new(TerminateCode::new(1, 2, 5))),
-            ),
+            (RESPONDER, Segment::atomic_response(AtomicResponse { id: 3, original })),
+            (RESPONDER, Segment::terminate(Terminate::new(TerminateCode::new(1, 2, 5)))),
         ] {
             for segment in message.split(piece) {
                 capture.send(side, segment);
@@ -97,11 +85,7 @@ fn every_message_type_passes_whole_or_in_segments() {
         let events = capture.events();
         assert_eq!((violations(&events), gaps(&events)), (vec![], vec![]));
         let bodies = events.iter().filter_map(|event| match &event.kind {
-            Kind::Fpdu(fpdu) => fpdu
-                .segment
-                .as_ref()?
-                .body
-                .map(|body: Body| body.to_string()),
+            Kind::Fpdu(fpdu) => fpdu.segment.as_ref()?.body.map(|body: Body| body.to_string()),
             _ => None,
         });
         assert_eq!(
@@ -180,32 +164,12 @@ fn malformed_frames() {
 #[test]
 fn bad_negotiation() {
     let (depths, model) = ("6581 section 9.1", "6581 section 9.2");
-    assert_breaks(
-        &starting(|_, it| it.enhanced = None),
-        "6581 section 10",
-        "an unenhanced Reply",
-    );
-    assert_breaks(
-        &starting(|it, _| it.enhanced = None),
-        "6581 section 10",
-        "an enhanced Reply",
-    );
+    assert_breaks(&starting(|_, it| it.enhanced = None), "6581 section 10", "an unenhanced Reply");
+    assert_breaks(&starting(|it, _| it.enhanced = None), "6581 section 10", "an enhanced Reply");
     assert_breaks(&starting(|_, it| word(it).ord = 9), depths, "ORD 9");
-    assert_breaks(
-        &starting(|it, _| word(it).ord = 0x3fff),
-        depths,
-        "with IRD 0x3FFF",
-    );
-    assert_breaks(
-        &starting(|it, _| word(it).ird = 0x3fff),
-        depths,
-        "with ORD 0x3FFF",
-    );
-    assert_breaks(
-        &starting(|it, _| word(it).rtr = RtrSet::SEND),
-        model,
-        "without flag A",
-    );
+    assert_breaks(&starting(|it, _| word(it).ord = 0x3fff), depths, "with IRD 0x3FFF");
+    assert_breaks(&starting(|it, _| word(it).ird = 0x3fff), depths, "with ORD 0x3FFF");
+    assert_breaks(&starting(|it, _| word(it).rtr = RtrSet::SEND), model, "without flag A");
     let ask = |it: &mut Frame| (word(it).peer_to_peer, word(it).rtr) = (true, RtrSet::SEND);
     assert_breaks(&starting(|it, _| ask(it)), model, "flag A of the Reply");
     let no_rtr = starting(|asked, answer| {
@@ -249,10 +213,7 @@ fn a_sender_whose_every_crc_is_wrong_is_still_followed() {
         let packet = capture.send(INITIATOR, Segment::send(noise(len)));
         packet.payload.last_chunk_mut::<4>().unwrap().reverse();
     }
-    assert_eq!(
-        fpdus(&capture.events()),
-        [1, 2, 3].map(|len| (len, Crc::Bad))
-    );
+    assert_eq!(fpdus(&capture.events()), [1, 2, 3].map(|len| (len, Crc::Bad)));
 }
 
 #[test]
@@ -272,17 +233,9 @@ fn bad_headers() {
     breaks(|it| (it.opcode, it.last) = (5, false), rdmap, "opcode 0x3");
     breaks(|it| it.ddp_reserved = 1, "5041 section 4.1", "reserved");
     breaks(|it| it.rdmap_reserved = 1, "5040 section 4.1", "reserved");
-    breaks(
-        |it| it.stag = Stag(1),
-        "5040 section 4.1",
-        "Invalidate STag",
-    );
+    breaks(|it| it.stag = Stag(1), "5040 section 4.1", "Invalidate STag");
     breaks(|it| it.opcode = 8, "7306 section 6.3", "wrong length");
-    breaks(
-        |it| (it.opcode, it.queue) = (1, 1),
-        "5040 section 4",
-        "wrong length",
-    );
+    breaks(|it| (it.opcode, it.queue) = (1, 1), "5040 section 4", "wrong length");
     let offset = u64::MAX;
     let wraps = Segment::write(Address { offset, ..AT }, b"ab");
     assert_breaks(&sending([wraps]), ddp, "wraps");
@@ -298,24 +251,12 @@ fn responses_must_match_requests() {
     let section = "5040 section 5.2.2";
     let response = |at, len| Segment::read_response(at, noise(len));
     let stag = Stag(8);
-    assert_breaks(
-        &answered(Segment::send(b""), response(AT, 4)),
-        section,
-        "no request",
-    );
-    assert_breaks(
-        &answered(read(4), response(Address { stag, ..AT }, 4)),
-        section,
-        "no request",
-    );
+    assert_breaks(&answered(Segment::send(b""), response(AT, 4)), section, "no request");
+    assert_breaks(&answered(read(4), response(Address { stag, ..AT }, 4)), section, "no request");
     assert_breaks(&answered(read(4), response(AT, 5)), section, "no request");
     assert_breaks(&answered(read(4), response(AT, 3)), section, "shorter");
     let other = Segment::atomic_response(AtomicResponse { id: 2, original: 0 });
-    assert_breaks(
-        &answered(fetch_add(1), other),
-        "7306 section 5.2",
-        "no request",
-    );
+    assert_breaks(&answered(fetch_add(1), other), "7306 section 5.2", "no request");
 }
 
 #[test]

@@ -35,19 +35,11 @@ type Test = fn(&Unit<'_>) -> bool;
 type Act = fn(&mut Unit<'_>);
 
 pub(crate) fn fault(hook: Hook, reason: &str) -> Fault {
-    Fault {
-        hooks: vec![hook],
-        reason: reason.to_owned(),
-        narrow: false,
-        silent: false,
-    }
+    Fault { hooks: vec![hook], reason: reason.to_owned(), narrow: false, silent: false }
 }
 
 pub(crate) fn silent(fault: Fault) -> Fault {
-    Fault {
-        silent: true,
-        ..fault
-    }
+    Fault { silent: true, ..fault }
 }
 
 pub(crate) fn sends(test: Test, act: Act, reason: &str) -> Fault {
@@ -74,18 +66,12 @@ pub(crate) fn gets(test: Test, act: Act, reason: &str) -> Fault {
 
 /// Refuses a lawful FPDU.
 pub(crate) fn chokes(test: Test) -> Fault {
-    Fault {
-        narrow: true,
-        ..gets(test, refuse, &REFUSAL.to_string())
-    }
+    Fault { narrow: true, ..gets(test, refuse, &REFUSAL.to_string()) }
 }
 
 /// Refuses a lawful startup frame.
 pub(crate) fn rejects(test: fn(&Frame) -> bool) -> Fault {
-    Fault {
-        narrow: true,
-        ..fault(Rejects(test), "got: a TCP close")
-    }
+    Fault { narrow: true, ..fault(Rejects(test), "got: a TCP close") }
 }
 
 /// Overlooks what is wrong with a startup frame.
@@ -109,11 +95,7 @@ pub(crate) fn terminates(act: Act, reason: &str) -> Fault {
 
 /// Has the wrong number for one error.
 pub(crate) fn miscodes(code: &'static str) -> Fault {
-    on_code(
-        code,
-        |u| u.segment.payload[1] = 0xfe,
-        &format!("{}fe", &code[..4]),
-    )
+    on_code(code, |u| u.segment.payload[1] = 0xfe, &format!("{}fe", &code[..4]))
 }
 
 /// Just closes on one error.
@@ -142,21 +124,10 @@ pub(crate) fn counts_stags_up() -> Fault {
         u.segment.payload[at..at + 4].copy_from_slice(&stag.to_be_bytes());
     };
     let restore = |u: &mut Unit<'_>| {
-        u.segment.stag = u
-            .sent()
-            .and_then(Segment::as_read_request)
-            .unwrap()
-            .sink
-            .stag;
+        u.segment.stag = u.sent().and_then(Segment::as_read_request).unwrap().sink.stag;
     };
-    let mut fault = sends(
-        |u| u.is(Send) || u.reads(|it| it.len > 0),
-        show,
-        "00000003, 00000004",
-    );
-    fault
-        .hooks
-        .extend(gets(|u| u.is(ReadResponse) && u.len() > 0, restore, "").hooks);
+    let mut fault = sends(|u| u.is(Send) || u.reads(|it| it.len > 0), show, "00000003, 00000004");
+    fault.hooks.extend(gets(|u| u.is(ReadResponse) && u.len() > 0, restore, "").hooks);
     fault
 }
 
@@ -248,8 +219,7 @@ impl Unit<'_> {
     }
 
     pub(crate) fn goes_back(&self) -> bool {
-        self.got()
-            .is_some_and(|it| !it.last && it.offset > self.segment.offset)
+        self.got().is_some_and(|it| !it.last && it.offset > self.segment.offset)
     }
 
     pub(crate) fn has_marker(&self, place: impl Fn(usize) -> bool) -> bool {
@@ -261,9 +231,7 @@ impl Unit<'_> {
     }
 
     pub(crate) fn last_read(&self, len: u32) -> bool {
-        self.got()
-            .and_then(Segment::as_read_request)
-            .is_some_and(|it| it.len == len)
+        self.got().and_then(Segment::as_read_request).is_some_and(|it| it.len == len)
     }
 
     pub(crate) fn change_read(&mut self, change: fn(&mut Read)) {

@@ -42,62 +42,42 @@ fn every_case_fails_on_its_fault() {
 #[test]
 fn the_relay_alone_fails_no_ordinary_case() {
     // It parses startup frames and whole FPDUs, so it is no wire for the cases that break those.
-    let cases: Vec<_> = Case::all()
-        .filter(|case| !case.matches("startup/") && !case.is_disruptive())
-        .collect();
+    let cases: Vec<_> =
+        Case::all().filter(|case| !case.matches("startup/") && !case.is_disruptive()).collect();
     let report = suite::run(&behind(Vec::new()), &cases, &options(1), |_| ());
-    let bad = report
-        .outcomes
-        .iter()
-        .find(|it| it.verdict != Verdict::Pass);
+    let bad = report.outcomes.iter().find(|it| it.verdict != Verdict::Pass);
     assert_eq!(bad.map(|it| (it.case.name(), &it.detail)), None);
 }
 
 #[test]
 fn a_mirrored_terminate_is_one_failure_and_hides_no_wrong_code() {
     let cases: Vec<_> = Case::all().filter(|it| it.matches("responder/")).collect();
-    let cases = cases.into_iter().filter(|it| {
-        ["/terminate/", "tagged/", "/read/"]
-            .iter()
-            .any(|name| it.matches(name))
-    });
+    let cases = cases
+        .into_iter()
+        .filter(|it| ["/terminate/", "tagged/", "/read/"].iter().any(|name| it.matches(name)));
     let mut hooks = table::of("untagged/bad-queue").hooks;
     hooks.extend(table::of("terminate/layout").hooks);
     let report = suite::run(&behind(hooks), &Vec::from_iter(cases), &options(1), |_| ());
-    let bad = report
-        .outcomes
-        .iter()
-        .filter(|it| it.verdict != Verdict::Pass);
+    let bad = report.outcomes.iter().filter(|it| it.verdict != Verdict::Pass);
     let bad: Vec<_> = bad.map(|it| it.case.topic()).collect();
     assert_eq!(bad, ["untagged/bad-queue", "terminate/layout"]);
 }
 
 #[test]
 fn what_depends_on_a_failed_case_is_skipped() {
-    let cases: Vec<_> = Case::all()
-        .filter(|it| it.matches("responder/markers/in-crc"))
-        .collect();
+    let cases: Vec<_> = Case::all().filter(|it| it.matches("responder/markers/in-crc")).collect();
     let target = behind(table::of("markers/generated").hooks);
     let report = suite::run(&target, &cases, &options(1), |_| ());
-    let Outcome {
-        verdict, detail, ..
-    } = &report.outcomes[0];
+    let Outcome { verdict, detail, .. } = &report.outcomes[0];
     assert_eq!(*verdict, Verdict::Skip);
     assert_eq!(detail, "needs responder/markers/generated, which failed");
 }
 
 fn judge(case: Case) -> Result<(), String> {
-    let Fault {
-        hooks,
-        reason,
-        narrow,
-        silent,
-    } = table::of(case.topic());
+    let Fault { hooks, reason, narrow, silent } = table::of(case.topic());
     let run = |case, options: &Options, topic| {
         let target = behind(table::of(topic).hooks);
-        suite::run(&target, &[case], options, |_| ())
-            .outcomes
-            .remove(0)
+        suite::run(&target, &[case], options, |_| ()).outcomes.remove(0)
     };
     // A case that watches for a while sees only what happens in that while, and a loaded machine
     // can hold the relay up for longer. So the watch is lengthened until it is beyond doubt.
@@ -111,18 +91,11 @@ fn judge(case: Case) -> Result<(), String> {
         run(case, &options, case.topic())
     });
     let mut last = String::new();
-    let found = outcomes.any(
-        |Outcome {
-             verdict,
-             detail,
-             capture,
-             ..
-         }| {
-            last = format!("{case:?}: no failure with {reason:?}, but {verdict}: {detail:?}");
-            let evidence = detail.strip_prefix(case.rule()).unwrap_or_default();
-            verdict == Verdict::Fail && evidence.contains(&reason) && capture.is_some()
-        },
-    );
+    let found = outcomes.any(|Outcome { verdict, detail, capture, .. }| {
+        last = format!("{case:?}: no failure with {reason:?}, but {verdict}: {detail:?}");
+        let evidence = detail.strip_prefix(case.rule()).unwrap_or_default();
+        verdict == Verdict::Fail && evidence.contains(&reason) && capture.is_some()
+    });
     if !found {
         return Err(last);
     }
@@ -138,12 +111,7 @@ fn judge(case: Case) -> Result<(), String> {
 fn behind(hooks: Vec<Hook>) -> Target {
     let (hooks, count) = (Arc::<[Hook]>::from(hooks), AtomicUsize::new(0));
     Target::own_behind(move |stream, role| {
-        relay::spawn(
-            hooks.clone(),
-            stream,
-            role,
-            count.fetch_add(1, Ordering::Relaxed),
-        )
+        relay::spawn(hooks.clone(), stream, role, count.fetch_add(1, Ordering::Relaxed))
     })
 }
 

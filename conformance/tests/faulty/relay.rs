@@ -115,10 +115,7 @@ pub(crate) fn spawn(hooks: Arc<[Hook]>, stack: TcpStream, role: Role, index: usi
         hooks,
         role,
         sockets,
-        state: State {
-            index,
-            ..State::default()
-        },
+        state: State { index, ..State::default() },
         acted: false,
         end: None,
     };
@@ -223,24 +220,14 @@ impl Relay {
         if side == Side::Stack && is_empty_write && !self.state.stack.segments.is_empty() {
             return self.state.stack.pass(&fpdu.ulpdu, flaws);
         }
-        let mut unit = Unit {
-            segment: original.clone(),
-            flaws,
-            fate: Fate::Pass,
-            fpdu,
-            state: &self.state,
-        };
+        let mut unit =
+            Unit { segment: original.clone(), flaws, fate: Fate::Pass, fpdu, state: &self.state };
         for hook in &*self.hooks {
             if let (Side::Stack, Hook::Sends(act)) | (Side::Suite, Hook::Gets(act)) = (side, hook) {
                 act(&mut unit);
             }
         }
-        let Unit {
-            segment,
-            flaws,
-            fate,
-            ..
-        } = unit;
+        let Unit { segment, flaws, fate, .. } = unit;
         self.half(side).segments.push(original);
         let mut segments: Vec<_> = self.half(side).delayed.take().into_iter().collect();
         match fate {
@@ -287,10 +274,8 @@ impl Relay {
         _ = (&**to_stack).write_all(&std::mem::take(&mut suite.out));
         _ = (&**to_suite).write_all(&std::mem::take(&mut stack.out));
         // A FIN right behind a mended frame could end the connection before the stack acts on it.
-        let (mends, lingers) = (
-            matches!(*self.hooks, [Hook::Mends(_)]),
-            matches!(*self.hooks, [Hook::Lingers]),
-        );
+        let (mends, lingers) =
+            (matches!(*self.hooks, [Hook::Mends(_)]), matches!(*self.hooks, [Hook::Lingers]));
         if self.end.is_some() || suite.ended && !mends {
             _ = to_stack.shutdown(Shutdown::Write);
         }
@@ -326,10 +311,7 @@ impl State {
             return;
         };
         let codec = |to: &Frame, from: &Frame| {
-            Codec::new(Framing {
-                markers: to.markers,
-                crc: to.crc || from.crc,
-            })
+            Codec::new(Framing { markers: to.markers, crc: to.crc || from.crc })
         };
         (suite.decoder, suite.encoder) = (codec(shown, sent), codec(said, heard));
         (stack.decoder, stack.encoder) = (codec(heard, said), codec(heard, said));

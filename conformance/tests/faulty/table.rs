@@ -23,19 +23,10 @@ pub(crate) fn of(topic: &str) -> Fault {
 }
 
 pub(crate) fn all() -> Vec<(&'static str, Fault)> {
-    [
-        startup(),
-        framing(),
-        enhanced(),
-        ddp(),
-        rdmap(),
-        endings(),
-        extensions(),
-        security(),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    [startup(), framing(), enhanced(), ddp(), rdmap(), endings(), extensions(), security()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 #[rustfmt::skip]

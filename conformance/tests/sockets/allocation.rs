@@ -62,11 +62,7 @@ struct Traffic {
 
 impl Traffic {
     fn new(len: usize, depth: usize) -> Self {
-        Self {
-            buffers: (0..2 * depth).map(|_| Buffer::zeroed(len)).collect(),
-            len,
-            depth,
-        }
+        Self { buffers: (0..2 * depth).map(|_| Buffer::zeroed(len)).collect(), len, depth }
     }
 
     fn expose(&self, connection: &Connection) -> Exposed {
@@ -81,12 +77,9 @@ impl Traffic {
         region: RemoteBuffer,
     ) {
         let copied = &[7; Payload::MAX_COPIED][..self.len.min(Payload::MAX_COPIED)];
-        for (kind, copy) in [
-            (Kind::Send, false),
-            (Kind::Send, true),
-            (Kind::Write, false),
-            (Kind::Read, false),
-        ] {
+        for (kind, copy) in
+            [(Kind::Send, false), (Kind::Send, true), (Kind::Write, false), (Kind::Read, false)]
+        {
             for _ in 0..self.depth {
                 if kind == Kind::Send {
                     far.receive(0, self.take()).unwrap();

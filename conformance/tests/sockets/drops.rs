@@ -56,9 +56,7 @@ fn a_dropped_connection_and_queue_still_send_what_was_posted() {
     assert!(received == data);
     assert_matches!(peer.receive(), Err(peer::Error::Closed));
     drop(peer);
-    until("all is freed", || {
-        (descriptors(), threads().len()) == before
-    });
+    until("all is freed", || (descriptors(), threads().len()) == before);
 }
 
 #[test]
@@ -92,9 +90,7 @@ type Handles = [Box<dyn Any + Send>; HANDLES];
 fn busy_connection(host: &Host, pool: &Pool) -> Handles {
     let queue = CompletionQueue::new().unwrap();
     let receives = ReceiveQueue::new(&queue, 2);
-    let config = patient()
-        .receive_queue(&receives)
-        .receive_timeout(Duration::ZERO);
+    let config = patient().receive_queue(&receives).receive_timeout(Duration::ZERO);
     let listener = Listener::bind(ANY_PORT, &config).unwrap();
     let (near, far) = pair(&listener, [&host.queue, &queue]);
     let take = || pool.take_dirty().unwrap();

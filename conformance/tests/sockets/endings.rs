@@ -211,17 +211,11 @@ fn a_vanished_host_is_noticed_within_the_peer_timeout() {
         host.admit(config),
     ];
     run("nft", "add table ip cut");
-    run(
-        "nft",
-        "add chain ip cut wire { type filter hook input priority 0 ; }",
-    );
+    run("nft", "add chain ip cut wire { type filter hook input priority 0 ; }");
     for (connection, _) in &ends {
         let ports = [connection.local_addr().unwrap(), connection.peer_addr()].map(|it| it.port());
         for [from, to] in [ports, [ports[1], ports[0]]] {
-            run(
-                "nft",
-                &format!("add rule ip cut wire tcp sport {from} tcp dport {to} drop"),
-            );
+            run("nft", &format!("add rule ip cut wire tcp sport {from} tcp dport {to} drop"));
         }
     }
     let start = Instant::now();

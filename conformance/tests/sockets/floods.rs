@@ -63,10 +63,7 @@ fn read_requests_beyond_the_ird_are_terminated() {
     let region = connection.expose(sparse(1 << 30), Access::READ).unwrap();
     let request = read_request(start_of(region.remote()), 1 << 30);
     within_bound(|| peer.send_all(vec![request; 2000]).unwrap());
-    assert_matches!(
-        connection.closed(PATIENCE),
-        Err(Error::Protocol(Fault::Ird(8)))
-    );
+    assert_matches!(connection.closed(PATIENCE), Err(Error::Protocol(Fault::Ird(8))));
     assert_eq!(terminate_code(&mut peer), (1, 2, 2));
 }
 

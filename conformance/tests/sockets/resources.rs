@@ -66,10 +66,7 @@ fn a_silent_client_is_dropped_at_the_deadline() {
 fn a_client_that_is_no_iwarp_peer_is_never_seen() {
     isolate!();
     let host = Host::new(&patient());
-    for greeting in [
-        &b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"[..],
-        b"MPA ID Rep Frame\x40\x01\0\0",
-    ] {
+    for greeting in [&b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"[..], b"MPA ID Rep Frame\x40\x01\0\0"] {
         let mut peer = host.knock();
         peer.write(greeting).unwrap();
         assert_dropped(&mut peer);
@@ -148,8 +145,7 @@ fn signals_interrupt_nothing() {
             let region = far.expose(Buffer::zeroed(data.len()), Access::all());
             let region = region.unwrap();
             near.write(0, data.clone(), region.remote()).unwrap();
-            near.read(1, Buffer::zeroed(data.len()), region.remote())
-                .unwrap();
+            near.read(1, Buffer::zeroed(data.len()), region.remote()).unwrap();
             for _ in 0..2 {
                 assert!(*next(&queue).into_buffer().unwrap() == data);
             }

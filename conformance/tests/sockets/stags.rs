@@ -77,9 +77,7 @@ fn revocation_stops_a_read_response() {
     isolate!();
     let host = Host::new(&patient());
     let (connection, mut peer) = host.admit(patient());
-    socket2::SockRef::from(peer.stream())
-        .set_recv_buffer_size(64 << 10)
-        .unwrap();
+    socket2::SockRef::from(peer.stream()).set_recv_buffer_size(64 << 10).unwrap();
     let region = connection.expose(sparse(32 << 20), Access::READ).unwrap();
     let request = read_request(start_of(region.remote()), 32 << 20);
     peer.send(request).unwrap();

@@ -39,10 +39,7 @@ fn addresses_are_tried_in_order() {
     let any: SocketAddr = ANY_PORT.parse().unwrap();
     deaf.bind(&any.into()).unwrap();
     let refusing = deaf.local_addr().unwrap().as_socket().unwrap();
-    let error = connect(refusing, patient(), b"")
-        .join()
-        .unwrap()
-        .unwrap_err();
+    let error = connect(refusing, patient(), b"").join().unwrap().unwrap_err();
     assert!(error.to_string().contains(&refusing.to_string()), "{error}");
     assert_matches!(error, Error::Io { cause, .. } if cause.kind() == ErrorKind::ConnectionRefused);
 
@@ -137,8 +134,7 @@ fn a_rejecting_responder_gets_its_stream_back() {
     isolate!();
     let listener = listener();
     let mut peer = Peer::connect(listener.local_addr()).unwrap();
-    peer.write(&[&emit(&peer::request())[..], b"plain "].concat())
-        .unwrap();
+    peer.write(&[&emit(&peer::request())[..], b"plain "].concat()).unwrap();
     let incoming = listener.accept_timeout(PATIENCE).unwrap();
     let reclaimed = incoming.reject(b"no").unwrap().unwrap();
     let reply = peer.receive_frame(FrameKind::Reply).unwrap();
@@ -157,8 +153,7 @@ fn a_rejected_initiator_gets_its_stream_back() {
         private_data: "no".into(),
         ..peer::reply_to(&peer.receive_frame(FrameKind::Request).unwrap())
     };
-    peer.write(&[&emit(&reply)[..], b"plain "].concat())
-        .unwrap();
+    peer.write(&[&emit(&reply)[..], b"plain "].concat()).unwrap();
     let Err(Error::Rejected(rejection)) = next(&queue).result else {
         panic!("not rejected");
     };
@@ -273,10 +268,7 @@ fn a_held_responder_says_what_it_waits_for() {
     peer.send(empty_write()).unwrap();
     assert_eq!(peer.receive().unwrap().payload, b"held");
     next(&queue).result.unwrap();
-    assert_matches!(
-        queue.wait(Duration::ZERO),
-        Err(Error::Elapsed { held: false })
-    );
+    assert_matches!(queue.wait(Duration::ZERO), Err(Error::Elapsed { held: false }));
 
     let _silent = hold(patient().startup_timeout(BRIEF));
     names_it(next(&queue).result.unwrap_err());

@@ -17,12 +17,9 @@ fn a_send_waits_for_its_receive_and_is_counted() {
     isolate!();
     let host = Host::new(&patient());
     let (connection, mut peer) = host.admit(patient());
-    peer.send_all([Segment::send(b"one"), Segment::send(b"two")])
-        .unwrap();
+    peer.send_all([Segment::send(b"one"), Segment::send(b"two")]).unwrap();
     for (count, expected) in [(1, b"one"), (2, b"two")] {
-        until("it waits", || {
-            connection.counters().receiver_not_ready == count
-        });
+        until("it waits", || connection.counters().receiver_not_ready == count);
         host.healthy.round();
         await_rest(0);
         connection.receive(0, Buffer::zeroed(8)).unwrap();
@@ -103,15 +100,13 @@ fn reads_and_writes_are_served_while_the_application_sleeps() {
     let region = connection.expose(Buffer::zeroed(8), Access::all()).unwrap();
     let at = start_of(region.remote());
     // The helper must take over however the application last drove the queue.
-    let last_acts: [&dyn Fn(); 3] = [
-        &|| await_rest(0),
-        &|| assert!(queue.poll().is_none()),
-        &|| assert!(queue.wait(BRIEF).is_err()),
-    ];
+    let last_acts: [&dyn Fn(); 3] =
+        [&|| await_rest(0), &|| assert!(queue.poll().is_none()), &|| {
+            assert!(queue.wait(BRIEF).is_err())
+        }];
     for (byte, act) in (1..).zip(last_acts) {
         act();
-        peer.send_all([Segment::write(at, [byte; 8]), read_request(at, 8)])
-            .unwrap();
+        peer.send_all([Segment::write(at, [byte; 8]), read_request(at, 8)]).unwrap();
         assert_eq!(peer.receive().unwrap().payload, [byte; 8]);
     }
 }

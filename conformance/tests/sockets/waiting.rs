@@ -275,9 +275,7 @@ impl Loop {
 
     fn add(&self, source: &mut impl mio::event::Source) {
         let registry = self.0.registry();
-        registry
-            .register(source, Token(0), Interest::READABLE)
-            .unwrap();
+        registry.register(source, Token(0), Interest::READABLE).unwrap();
     }
 
     /// Gives whether an event came within `limit`.

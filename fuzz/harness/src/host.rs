@@ -68,10 +68,7 @@ impl Host {
     }
 
     pub(crate) fn new(world: &Arc<World>, side: usize) -> Self {
-        let clock = Arc::new(Clock {
-            world: world.clone(),
-            side,
-        });
+        let clock = Arc::new(Clock { world: world.clone(), side });
         let queue = sim::queue(clock.clone()).unwrap_or_else(|error| panic!("{error}"));
         Self { clock, queue }
     }
@@ -95,9 +92,7 @@ impl Host {
 
     fn catch<T>(&self, code: impl FnOnce() -> T) -> Option<T> {
         let result = panic::catch_unwind(AssertUnwindSafe(code));
-        result
-            .map_err(|cause| _ = self.clock.world.lock().panic.get_or_insert(cause))
-            .ok()
+        result.map_err(|cause| _ = self.clock.world.lock().panic.get_or_insert(cause)).ok()
     }
 
     /// Does the helper thread's job for one turn. Gives false once the run is over.
@@ -119,10 +114,7 @@ impl sim::Clock for Clock {
     }
 
     fn idle(&self, until: Option<Instant>) {
-        assert!(
-            self.world.pause(self.side, until),
-            "a wait after the network's run is over"
-        );
+        assert!(self.world.pause(self.side, until), "a wait after the network's run is over");
     }
 
     fn key(&self) -> [u8; 16] {

@@ -46,10 +46,7 @@ pub fn explore(seeds: impl IntoIterator<Item = u64>, mut test: impl FnMut(Networ
         }
     };
     match env::var_os("IWARP_SEED") {
-        Some(seed) => run(seed
-            .to_string_lossy()
-            .parse()
-            .expect("IWARP_SEED is a number")),
+        Some(seed) => run(seed.to_string_lossy().parse().expect("IWARP_SEED is a number")),
         None => seeds.into_iter().for_each(run),
     }
 }
@@ -130,12 +127,7 @@ impl Network {
         let hosts = [0, 1].map(|side| Host::new(&world, side));
         let results = thread::scope(|scope| {
             let second = scope.spawn(|| hosts[1].run(second));
-            (
-                hosts[0].run(first),
-                second
-                    .join()
-                    .unwrap_or_else(|cause| panic::resume_unwind(cause)),
-            )
+            (hosts[0].run(first), second.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         });
         let cause = world.lock().panic.take();
         match (results, cause) {

@@ -60,45 +60,26 @@ impl Socket {
             until_cut: gap(rng, network.cut_every),
             ..Pipe::default()
         });
-        let flow = network
-            .tap
-            .as_ref()
-            .map(|tap| tap.flow(address(link, 0), address(link, 1), side == 0));
+        let flow =
+            network.tap.as_ref().map(|tap| tap.flow(address(link, 0), address(link, 1), side == 0));
         state.links.push(Link { pipes, flow });
         state.sides[1 - side].backlog.push_back(link);
         state.sides[1 - side].alarms.insert(state.now);
-        Self {
-            world: world.clone(),
-            link,
-            side,
-        }
+        Self { world: world.clone(), link, side }
     }
 
     pub(crate) fn accept(world: &Arc<World>, side: usize) -> Option<Self> {
         let link = world.lock().sides[side].backlog.pop_front()?;
-        Some(Self {
-            world: world.clone(),
-            link,
-            side,
-        })
+        Some(Self { world: world.clone(), link, side })
     }
 }
 
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let State {
-            links,
-            rng,
-            now,
-            sides,
-            ..
-        } = &mut *self.world.lock();
+        let State { links, rng, now, sides, .. } = &mut *self.world.lock();
         let pipe = &mut links[self.link].pipes[1 - self.side];
         let arrived = pipe.flights.iter().take_while(|it| it.0 <= *now);
-        let len = arrived
-            .map(|it| it.1.len())
-            .sum::<usize>()
-            .min(buffer.len());
+        let len = arrived.map(|it| it.1.len()).sum::<usize>().min(buffer.len());
         if len == 0 {
             return match pipe.end.filter(|it| it.0 <= *now) {
                 Some((_, None)) => Ok(0),
@@ -126,14 +107,7 @@ impl Write for Socket {
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let state = &mut *self.world.lock();
         let arrival = state.arrival(self.link, self.side);
-        let State {
-            links,
-            rng,
-            now,
-            sides,
-            network,
-            ..
-        } = state;
+        let State { links, rng, now, sides, network, .. } = state;
         let Link { pipes, flow } = &mut links[self.link];
         let pipe = &mut pipes[self.side];
         if pipe.dead {
@@ -156,24 +130,18 @@ impl Write for Socket {
             return Ok(len);
         }
         let passing = len.min(pipe.until_cut);
-        let mut bytes: Vec<_> = slices
-            .iter()
-            .flat_map(|it| it.iter().copied())
-            .take(passing)
-            .collect();
+        let mut bytes: Vec<_> =
+            slices.iter().flat_map(|it| it.iter().copied()).take(passing).collect();
         while let Some(byte) = bytes.get_mut(pipe.until_flip) {
             *byte ^= 1 << rng.u8(..8);
-            pipe.until_flip = pipe
-                .until_flip
-                .saturating_add(1 + gap(rng, network.corrupt_every));
+            pipe.until_flip = pipe.until_flip.saturating_add(1 + gap(rng, network.corrupt_every));
         }
         pipe.until_flip -= passing;
         pipe.until_cut -= passing;
         if let Some(flow) = flow {
             flow.record(DIRECTIONS[self.side], &bytes);
         }
-        pipe.flights
-            .extend((passing > 0).then(|| (arrival, bytes.into())));
+        pipe.flights.extend((passing > 0).then(|| (arrival, bytes.into())));
         sides[1 - self.side].alarms.insert(arrival);
         if passing < len {
             state.cut(self.link);
@@ -188,9 +156,7 @@ impl Write for Socket {
 
 impl Transport for Socket {
     fn shutdown(&mut self) {
-        self.world
-            .lock()
-            .end(self.link, self.side, Duration::ZERO, None);
+        self.world.lock().end(self.link, self.side, Duration::ZERO, None);
     }
 
     fn mss(&self) -> usize {
@@ -198,10 +164,7 @@ impl Transport for Socket {
     }
 
     fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        (
-            address(self.link, self.side),
-            address(self.link, 1 - self.side),
-        )
+        (address(self.link, self.side), address(self.link, 1 - self.side))
     }
 }
 
@@ -212,9 +175,7 @@ impl Drop for Socket {
         inbound.dead = true;
         state.sides[1 - self.side].alarms.insert(state.now);
         // As in TCP, closing with input unread is a reset.
-        let reset = std::mem::take(&mut inbound.flights)
-            .iter()
-            .any(|it| it.0 <= state.now);
+        let reset = std::mem::take(&mut inbound.flights).iter().any(|it| it.0 <= state.now);
         state.end(
             self.link,
             self.side,

@@ -105,18 +105,8 @@ impl World {
 impl State {
     fn next_turn(&mut self) -> Turn {
         let due = |side: usize| {
-            let Side {
-                alarms, deadline, ..
-            } = &self.sides[side];
-            Some((
-                *alarms
-                    .first()
-                    .into_iter()
-                    .chain(deadline)
-                    .min()?
-                    .max(&self.now),
-                side,
-            ))
+            let Side { alarms, deadline, .. } = &self.sides[side];
+            Some((*alarms.first().into_iter().chain(deadline).min()?.max(&self.now), side))
         };
         // The seed breaks ties.
         let order = if self.rng.bool() { [0, 1] } else { [1, 0] };

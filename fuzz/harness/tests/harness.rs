@@ -24,10 +24,7 @@ fn client(host: &Host) -> Result<()> {
 
 /// Sleeps through it all.
 fn server(host: &Host) -> Result<Buffer> {
-    let accepting = host
-        .accept(&Config::default())
-        .unwrap()?
-        .prepare(host.queue())?;
+    let accepting = host.accept(&Config::default()).unwrap()?.prepare(host.queue())?;
     let region = accepting.expose(Buffer::zeroed(LEN), Access::READ | Access::WRITE)?;
     let connection = accepting.accept(&region.remote().to_bytes())?;
     host.sleep(Duration::from_secs(5));
@@ -41,11 +38,7 @@ fn verdicts(faults: fn(Network) -> Network) -> BTreeSet<String> {
     explore(0..60, |network| {
         let (result, memory) = faults(network).run(client, server);
         if let Ok(memory) = memory {
-            let good = memory
-                .iter()
-                .zip(data())
-                .take_while(|(a, b)| *a == b)
-                .count();
+            let good = memory.iter().zip(data()).take_while(|(a, b)| *a == b).count();
             assert!(memory[good..].iter().all(|&byte| byte == 0));
         }
         verdicts.insert(result.map_or_else(|error| error.to_string(), |()| "ok".into()));
@@ -65,15 +58,8 @@ fn splits_delays_and_a_small_window_lose_nothing() {
 #[test]
 fn corruption_is_caught_in_both_directions() {
     let verdicts = verdicts(|it| it.corrupt_every(LEN));
-    for expected in [
-        "ok",
-        "an FPDU has a bad CRC",
-        "terminated by the peer: bad CRC",
-    ] {
-        assert!(
-            verdicts.iter().any(|it| it.starts_with(expected)),
-            "{verdicts:#?}"
-        );
+    for expected in ["ok", "an FPDU has a bad CRC", "terminated by the peer: bad CRC"] {
+        assert!(verdicts.iter().any(|it| it.starts_with(expected)), "{verdicts:#?}");
     }
 }
 
@@ -81,10 +67,7 @@ fn corruption_is_caught_in_both_directions() {
 fn cuts_come_in_three_kinds() {
     let verdicts = verdicts(|it| it.cut_every(LEN));
     for expected in ["connection reset", "the peer closed", ": timed out"] {
-        assert!(
-            verdicts.iter().any(|it| it.contains(expected)),
-            "{verdicts:#?}"
-        );
+        assert!(verdicts.iter().any(|it| it.contains(expected)), "{verdicts:#?}");
     }
 }
 
@@ -92,9 +75,7 @@ fn cuts_come_in_three_kinds() {
 fn a_seed_replays_to_the_byte_and_the_nanosecond() {
     let run = |seed| {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let network = Network::new(seed)
-            .corrupt_every(4 * LEN)
-            .tap(&Tap::create(&file).unwrap());
+        let network = Network::new(seed).corrupt_every(4 * LEN).tap(&Tap::create(&file).unwrap());
         let timed = |host: &Host| {
             let start = host.now();
             (client(host).is_ok(), host.now() - start)
@@ -108,11 +89,7 @@ fn a_seed_replays_to_the_byte_and_the_nanosecond() {
             packets.push(pcap[at + 16..][..len].to_vec());
             at += 16 + len;
         }
-        assert!(
-            packets
-                .iter()
-                .any(|it| it.windows(16).any(|it| it == b"MPA ID Rep Frame"))
-        );
+        assert!(packets.iter().any(|it| it.windows(16).any(|it| it == b"MPA ID Rep Frame")));
         (result, packets)
     };
     for seed in 0..5 {
@@ -123,10 +100,8 @@ fn a_seed_replays_to_the_byte_and_the_nanosecond() {
 #[test]
 fn deadlines_go_by_the_virtual_clock() {
     let connect = |host: &Host| {
-        let (start, config) = (
-            host.now(),
-            Config::default().startup_timeout(Duration::from_secs(3000)),
-        );
+        let (start, config) =
+            (host.now(), Config::default().startup_timeout(Duration::from_secs(3000)));
         let result = host.outgoing(&config).unwrap().connect(b"");
         assert!(matches!(result, Err(Error::TimedOut(Wait::Reply))));
         host.now() - start
@@ -144,17 +119,13 @@ fn a_deadlock_panics() {
 #[test]
 #[should_panic = "a day of virtual time"]
 fn a_run_that_never_ends_panics() {
-    Network::new(0).run(
-        |host| while host.queue().wait(Duration::from_secs(600)).is_err() {},
-        |_| (),
-    );
+    Network::new(0)
+        .run(|host| while host.queue().wait(Duration::from_secs(600)).is_err() {}, |_| ());
 }
 
 #[test]
 #[should_panic = "the first cause"]
 fn the_first_panic_is_the_one_reported() {
-    Network::new(0).run(
-        |host| drop(host.queue().wait(None)),
-        |_| -> () { panic!("the first cause") },
-    );
+    Network::new(0)
+        .run(|host| drop(host.queue().wait(None)), |_| -> () { panic!("the first cause") });
 }

@@ -49,10 +49,7 @@ impl Oracle {
         let (grown, peak) = &mut self.heap;
         *peak = self.inbox.len().max(*peak);
         let bound = (32 << 10) + 16 * *peak + 128 * self.posts as usize;
-        assert!(
-            *grown + heap.bytes_max as i64 <= bound as i64,
-            "input grows the heap"
-        );
+        assert!(*grown + heap.bytes_max as i64 <= bound as i64, "input grows the heap");
         *grown += heap.bytes_current;
         self.follow_input();
         self.check();
@@ -115,37 +112,20 @@ impl Oracle {
         let segment = Segment::parse(ulpdu).ok_or([1, 0, 0])?;
         ensure(
             segment.ddp_version == 1,
-            if segment.queue.is_none() {
-                [1, 1, 4]
-            } else {
-                [1, 2, 6]
-            },
+            if segment.queue.is_none() { [1, 1, 4] } else { [1, 2, 6] },
         )?;
         ensure(segment.queue < Some(4), [1, 2, 1])?;
         ensure(segment.rdmap_version == 1, [0, 2, 5])?;
-        ensure(
-            segment.opcode < 12 && segment.queue == op::queue(segment.opcode),
-            UNEXPECTED,
-        )?;
-        let at = Address {
-            stag: Stag(segment.stag),
-            offset: segment.offset,
-        };
+        ensure(segment.opcode < 12 && segment.queue == op::queue(segment.opcode), UNEXPECTED)?;
+        let at = Address { stag: Stag(segment.stag), offset: segment.offset };
         match segment.queue {
             None if segment.opcode == op::WRITE => self.write(at, &segment),
             None => self.read_response(at, &segment),
             Some(queue) => {
                 let incoming = &self.incoming[queue as usize];
-                ensure(
-                    incoming.opcode.is_none_or(|it| it == segment.opcode),
-                    UNEXPECTED,
-                )?;
+                ensure(incoming.opcode.is_none_or(|it| it == segment.opcode), UNEXPECTED)?;
                 ensure(incoming.msn == segment.msn, [1, 2, 3])?;
-                if queue == 0 {
-                    self.send(segment)
-                } else {
-                    self.control(segment)
-                }
+                if queue == 0 { self.send(segment) } else { self.control(segment) }
             }
         }
     }
@@ -162,30 +142,19 @@ impl Oracle {
     }
 
     fn place(&mut self, at: Address, payload: &[u8]) -> Result<(), Code> {
-        let bytes = self
-            .grants
-            .reach(at, payload.len(), Access::WRITE)
-            .map_err(tagged_code)?;
+        let bytes = self.grants.reach(at, payload.len(), Access::WRITE).map_err(tagged_code)?;
         bytes.copy_from_slice(payload);
         Ok(())
     }
 
     fn read_response(&mut self, at: Address, segment: &Segment) -> Result<(), Code> {
         let payload = &segment.payload;
-        let read = self
-            .outstanding
-            .front_mut()
-            .filter(|it| it.request.opcode == op::READ);
-        let read = read.ok_or(if payload.is_empty() {
-            UNEXPECTED
-        } else {
-            [1, 1, 0]
-        })?;
+        let read = self.outstanding.front_mut().filter(|it| it.request.opcode == op::READ);
+        let read = read.ok_or(if payload.is_empty() { UNEXPECTED } else { [1, 1, 0] })?;
         let (sink, len) = (read.request.address(0), read_len(&read.request));
         let work = self.work.iter_mut().find(|it| Some(it.id) == read.id);
-        let mut buffer = work
-            .filter(|it| matches!(it.operation, Operation::Read(_)))
-            .map(|it| &mut it.bytes);
+        let mut buffer =
+            work.filter(|it| matches!(it.operation, Operation::Read(_))).map(|it| &mut it.bytes);
         let into_region = buffer.is_none() && !payload.is_empty();
         if !payload.is_empty() {
             ensure(at.stag == sink.stag, [1, 1, 0])?;
@@ -224,28 +193,18 @@ impl Oracle {
         }
         let since = self.starved_since.take().unwrap_or(self.end.now);
         let Some(receive) = self.receives.iter_mut().find(|it| it.outcome.is_none()) else {
-            ensure(
-                self.end.now < since + self.config.receive_timeout,
-                NO_BUFFER,
-            )?;
+            ensure(self.end.now < since + self.config.receive_timeout, NO_BUFFER)?;
             self.starved_since = Some(since);
             return Ok(());
         };
         let immediate = matches!(segment.opcode, op::IMMEDIATE | op::IMMEDIATE_SE);
-        let room = if immediate {
-            &mut [0; 32]
-        } else {
-            &mut receive.bytes[..]
-        };
+        let room = if immediate { &mut [0; 32] } else { &mut receive.bytes[..] };
         let Some(message) = self.incoming[0].place(room, &segment)? else {
             return Ok(());
         };
         ensure(!immediate || message.len() == 8, MALFORMED)?;
         let invalidates = matches!(segment.opcode, op::SEND_INVALIDATE | op::SEND_SE_INVALIDATE);
-        ensure(
-            !invalidates || self.grants.invalidate(Stag(segment.stag)),
-            [0, 1, 9],
-        )?;
+        ensure(!invalidates || self.grants.invalidate(Stag(segment.stag)), [0, 1, 9])?;
         receive.outcome = Some(Outcome::Received(Received {
             len: if immediate { 0 } else { message.len() as u32 },
             solicited: matches!(
@@ -294,10 +253,7 @@ impl Oracle {
             ird => ird.next_power_of_two(),
         };
         ensure(self.due.len() < room, NO_BUFFER)?;
-        self.due.push_back(Due {
-            request: request.clone(),
-            original: None,
-        });
+        self.due.push_back(Due { request: request.clone(), original: None });
         match is_read {
             true => self.check_source(&request, 0),
             false => self.run_atomics(),
@@ -324,11 +280,8 @@ impl Oracle {
                 return;
             };
             let at = request.address(8);
-            let word = ensure(at.offset % 8 == 0, MALFORMED).and_then(|()| {
-                self.grants
-                    .reach(at, 8, Access::ATOMIC)
-                    .map_err(protection_code)
-            });
+            let word = ensure(at.offset % 8 == 0, MALFORMED)
+                .and_then(|()| self.grants.reach(at, 8, Access::ATOMIC).map_err(protection_code));
             match word {
                 Ok(word) => {
                     let old =
@@ -355,9 +308,7 @@ impl Incoming {
         self.message.place(buffer, offset, &segment.payload);
         self.opcode = (!segment.last).then_some(segment.opcode);
         self.msn = self.msn.wrapping_add(segment.last.into());
-        Ok(segment
-            .last
-            .then(|| std::mem::take(&mut self.message).0[..end].to_vec()))
+        Ok(segment.last.then(|| std::mem::take(&mut self.message).0[..end].to_vec()))
     }
 }
 

@@ -147,9 +147,7 @@ impl Oracle {
             None => (End::initiator(config.clone()), Stage::Idle),
         };
         if request.is_none() {
-            end.conn
-                .connect(b"request", pause)
-                .expect("an idle initiator");
+            end.conn.connect(b"request", pause).expect("an idle initiator");
             stage = Stage::AwaitingReply { pause };
         }
         end.conn.set_emss(emss);
@@ -177,10 +175,7 @@ impl Oracle {
             inbox: Vec::new(),
             stream: naive::Stream::default(),
             fpdus_in: 0,
-            incoming: std::array::from_fn(|_| Incoming {
-                msn,
-                ..Incoming::default()
-            }),
+            incoming: std::array::from_fn(|_| Incoming { msn, ..Incoming::default() }),
             writing: None,
             starved_since: None,
             eof: false,
@@ -203,24 +198,16 @@ impl Oracle {
             (None, false) => None,
         };
         if let Some(end) = end {
-            let waiting: Vec<_> = self
-                .watches
-                .iter()
-                .filter(|it| it.1.is_some())
-                .map(|it| *it.0)
-                .collect();
-            waiting
-                .into_iter()
-                .for_each(|stag| _ = self.end_watch(stag, end));
+            let waiting: Vec<_> =
+                self.watches.iter().filter(|it| it.1.is_some()).map(|it| *it.0).collect();
+            waiting.into_iter().for_each(|stag| _ = self.end_watch(stag, end));
         }
         let mut flushing = false;
         for completion in std::mem::take(&mut self.end.completions) {
             let (id, outcome, bytes) = match completion.kind {
-                Kind::Watch => (
-                    completion.id,
-                    self.ended_watches.remove(&completion.id),
-                    Vec::new(),
-                ),
+                Kind::Watch => {
+                    (completion.id, self.ended_watches.remove(&completion.id), Vec::new())
+                }
                 Kind::Receive => {
                     let receive = self.receives.pop_front().expect("a posted receive");
                     (receive.id, receive.outcome.or(end), receive.bytes)
@@ -242,24 +229,12 @@ impl Oracle {
         }
         let late_work = |it: &Posted| it.taken && it.outcome.is_some() || self.failure.is_some();
         let late_receive = |it: &Receive| it.outcome.or(end).is_some();
-        assert!(
-            !self.work.front().is_some_and(late_work),
-            "work did not complete"
-        );
-        assert!(
-            !self.receives.front().is_some_and(late_receive),
-            "a receive did not complete"
-        );
+        assert!(!self.work.front().is_some_and(late_work), "work did not complete");
+        assert!(!self.receives.front().is_some_and(late_receive), "a receive did not complete");
         assert!(self.ended_watches.is_empty(), "a watch did not complete");
-        assert_eq!(
-            self.end.conn.queued(),
-            (self.work.len(), self.receives.len())
-        );
+        assert_eq!(self.end.conn.queued(), (self.work.len(), self.receives.len()));
         if self.end.fin && self.failure.is_none() {
-            assert!(
-                self.closing && self.work.is_empty() && self.due.is_empty(),
-                "an early FIN"
-            );
+            assert!(self.closing && self.work.is_empty() && self.due.is_empty(), "an early FIN");
         }
         for grant in &self.grants.all {
             let region = self.end.conn.region_mut(grant.stag);
@@ -280,20 +255,15 @@ impl Oracle {
         self.follow_input();
         if let (Some(&Error::TimedOut(wait)), None) = (self.end.conn.error(), self.failure) {
             let (waiting, limit) = match wait {
-                Wait::Reply => (
-                    matches!(self.stage, Stage::AwaitingReply { .. }),
-                    self.config.startup_timeout,
-                ),
-                Wait::FirstFpdu => (
-                    !self.initiator && self.fpdus_in == 0,
-                    self.config.startup_timeout,
-                ),
+                Wait::Reply => {
+                    (matches!(self.stage, Stage::AwaitingReply { .. }), self.config.startup_timeout)
+                }
+                Wait::FirstFpdu => {
+                    (!self.initiator && self.fpdus_in == 0, self.config.startup_timeout)
+                }
                 _ => (self.closing, self.config.close_timeout),
             };
-            assert!(
-                waiting && self.end.now >= limit,
-                "timed out waiting for {wait}"
-            );
+            assert!(waiting && self.end.now >= limit, "timed out waiting for {wait}");
             self.fail(Failure::TimedOut, None);
         }
         self.check();
@@ -309,18 +279,11 @@ impl Oracle {
             }
         }
         self.poll();
-        assert!(
-            self.end.conn.is_finished(),
-            "hangs in {}",
-            self.end.conn.state()
-        );
+        assert!(self.end.conn.is_finished(), "hangs in {}", self.end.conn.state());
         check_text(&self.end.conn);
         let mut ids: Vec<_> = self.log.iter().map(|it| it.0).collect();
         ids.sort_unstable();
-        assert!(
-            ids.into_iter().eq(0..self.posts),
-            "not one completion for each post"
-        );
+        assert!(ids.into_iter().eq(0..self.posts), "not one completion for each post");
     }
 
     /// Compares the endpoint's verdict on the connection with the model's.
@@ -338,10 +301,7 @@ impl Oracle {
         });
         assert_eq!(failure, self.failure, "{:?}", conn.error());
         assert_eq!(conn.state() == State::Failed, failure.is_some());
-        assert!(
-            !self.has_output() || conn.wants_transmit(),
-            "output is stalled"
-        );
+        assert!(!self.has_output() || conn.wants_transmit(), "output is stalled");
     }
 
     fn fail(&mut self, failure: Failure, terminate: Option<Vec<u8>>) {
@@ -358,11 +318,7 @@ impl Oracle {
     fn fault(&mut self, code: Code, ulpdu: &[u8], with_request: bool) {
         let mut terminate = vec![code[0] << 4 | code[1], code[2], 0, 0];
         if let Some(segment) = Segment::parse(ulpdu) {
-            let unquoted = if with_request {
-                0
-            } else {
-                segment.payload.len()
-            };
+            let unquoted = if with_request { 0 } else { segment.payload.len() };
             terminate[2] = if with_request { 0xe0 } else { 0xc0 };
             terminate.extend((ulpdu.len() as u16).to_be_bytes());
             terminate.extend(&ulpdu[..ulpdu.len() - unquoted]);
@@ -378,11 +334,7 @@ impl Oracle {
     }
 
     fn give_up(&mut self) {
-        let code = if self.fpdus_out + self.fpdus_in == 0 {
-            [0x20, 5, 0, 0]
-        } else {
-            [0; 4]
-        };
+        let code = if self.fpdus_out + self.fpdus_in == 0 { [0x20, 5, 0, 0] } else { [0; 4] };
         self.fail(Failure::Local, Some(code.to_vec()));
     }
 
@@ -428,8 +380,5 @@ pub(crate) fn read_len(request: &Segment) -> usize {
 }
 
 fn advanced(at: Address, by: usize) -> Address {
-    Address {
-        offset: at.offset.wrapping_add(by as u64),
-        ..at
-    }
+    Address { offset: at.offset.wrapping_add(by as u64), ..at }
 }

@@ -12,10 +12,7 @@ use super::{Oracle, Outstanding, Posted, Stage, read_len};
 use crate::grants::Assembly;
 
 /// What an RTR and a nudge aim at.
-const NOWHERE: Address = Address {
-    stag: Stag(1),
-    offset: 0,
-};
+const NOWHERE: Address = Address { stag: Stag(1), offset: 0 };
 
 impl Oracle {
     /// Lets the endpoint write once, to a TCP that has `room`.
@@ -75,15 +72,9 @@ impl Oracle {
 
     fn sent(&mut self, segment: Segment) {
         let mulpdu = self.agreed().transmit.mulpdu(self.emss);
-        assert!(
-            segment.header().len() + segment.payload.len() <= mulpdu,
-            "beyond the MULPDU"
-        );
+        assert!(segment.header().len() + segment.payload.len() <= mulpdu, "beyond the MULPDU");
         if let Some(terminate) = self.terminate.take() {
-            return assert_eq!(
-                segment,
-                Segment::untagged(op::TERMINATE, self.msns[2], &terminate)
-            );
+            return assert_eq!(segment, Segment::untagged(op::TERMINATE, self.msns[2], &terminate));
         }
         assert!(self.may_send(), "an FPDU that may not be sent: {segment:?}");
         let (opcode, done) = self.sending.unwrap_or((segment.opcode, 0));
@@ -120,55 +111,31 @@ impl Oracle {
                             .reach(request.address(16), size, Access::READ)
                             .expect("a grant to read"),
                     };
-                    part(
-                        Segment::tagged(op::READ_RESPONSE, request.address(0), &[]),
-                        source,
-                    )
+                    part(Segment::tagged(op::READ_RESPONSE, request.address(0), &[]), source)
                 }
             }
         } else {
-            assert!(
-                !self.next_work().is_some_and(|it| self.blocks(it)),
-                "past a fence or ORD"
-            );
-            let work = self
-                .work
-                .iter_mut()
-                .find(|it| !it.framed)
-                .expect("posted work");
+            assert!(!self.next_work().is_some_and(|it| self.blocks(it)), "past a fence or ORD");
+            let work = self.work.iter_mut().find(|it| !it.framed).expect("posted work");
             (work.framed, id) = (last, Some(work.id));
             match work.operation {
-                Operation::Send {
-                    solicited,
-                    invalidate,
-                } => {
+                Operation::Send { solicited, invalidate } => {
                     let opcode =
                         op::SEND + u8::from(invalidate.is_some()) + 2 * u8::from(solicited);
                     let stag = invalidate.map_or(0, |stag| stag.0);
-                    part(
-                        Segment {
-                            stag,
-                            ..Segment::untagged(opcode, msn, &[])
-                        },
-                        &work.bytes,
-                    )
+                    part(Segment { stag, ..Segment::untagged(opcode, msn, &[]) }, &work.bytes)
                 }
                 Operation::Write(at) => part(Segment::tagged(op::WRITE, at, &[]), &work.bytes),
                 Operation::Read(source) => {
                     Segment::read(msn, segment.address(0), work.bytes.len() as u32, source)
                 }
                 Operation::ReadInto { source, sink, len } => Segment::read(msn, sink, len, source),
-                Operation::Atomic(at, atomic) => Segment::atomic(
-                    msn,
-                    naive::number(&segment.payload[4..8]) as u32,
-                    at,
-                    atomic,
-                ),
-                Operation::Immediate { data, solicited } => Segment::untagged(
-                    op::IMMEDIATE + u8::from(solicited),
-                    msn,
-                    &data.to_be_bytes(),
-                ),
+                Operation::Atomic(at, atomic) => {
+                    Segment::atomic(msn, naive::number(&segment.payload[4..8]) as u32, at, atomic)
+                }
+                Operation::Immediate { data, solicited } => {
+                    Segment::untagged(op::IMMEDIATE + u8::from(solicited), msn, &data.to_be_bytes())
+                }
             }
         };
         assert_eq!(segment, expected);
@@ -190,12 +157,7 @@ impl Oracle {
     fn opener(&self, segment: &Segment, msn: u32) -> Option<Segment> {
         let write = Segment::tagged(op::WRITE, NOWHERE, &[]);
         let fallback = (!self.config.mpa.rtr.is_empty()).then_some(Rtr::Write);
-        match self
-            .agreed()
-            .rtr
-            .or(fallback)
-            .filter(|_| self.fpdus_out == 0)
-        {
+        match self.agreed().rtr.or(fallback).filter(|_| self.fpdus_out == 0) {
             _ if !self.initiator => None,
             // Even a responder that has closed would take an empty Send for this one.
             Some(Rtr::Send) => Some(Segment::untagged(op::SEND, msn, &[])),

@@ -52,60 +52,26 @@ impl Oracle {
     pub(crate) fn post_any(&mut self, dice: &mut Dice<'_>, remote: &Grants) -> Option<usize> {
         let solicited = dice.any();
         let (operation, len) = match dice.upto(7) {
-            0 => (
-                Operation::Send {
-                    solicited,
-                    invalidate: None,
-                },
-                dice.len(),
-            ),
+            0 => (Operation::Send { solicited, invalidate: None }, dice.len()),
             1 if !dice.lawful => {
                 let invalidate = Some(dice.aim(remote, Access::empty())?.0.stag);
-                (
-                    Operation::Send {
-                        solicited,
-                        invalidate,
-                    },
-                    dice.len(),
-                )
+                (Operation::Send { solicited, invalidate }, dice.len())
             }
-            1 | 2 => dice
-                .aim(remote, Access::WRITE)
-                .map(|(at, len)| (Operation::Write(at), len))?,
-            3 | 4 => dice
-                .aim(remote, Access::READ)
-                .map(|(at, len)| (Operation::Read(at), len))?,
+            1 | 2 => {
+                dice.aim(remote, Access::WRITE).map(|(at, len)| (Operation::Write(at), len))?
+            }
+            3 | 4 => dice.aim(remote, Access::READ).map(|(at, len)| (Operation::Read(at), len))?,
             5 => {
                 let (source, len) = dice.aim(remote, Access::READ)?;
                 let (sink, room) = dice.aim(&self.grants, Access::WRITE)?;
-                (
-                    Operation::ReadInto {
-                        source,
-                        sink,
-                        len: len.min(room) as u32,
-                    },
-                    0,
-                )
+                (Operation::ReadInto { source, sink, len: len.min(room) as u32 }, 0)
             }
-            6 => (
-                Operation::Atomic(dice.aim(remote, Access::ATOMIC)?.0, dice.atomic()),
-                0,
-            ),
-            _ => (
-                Operation::Immediate {
-                    data: dice.any::<u16>().into(),
-                    solicited,
-                },
-                0,
-            ),
+            6 => (Operation::Atomic(dice.aim(remote, Access::ATOMIC)?.0, dice.atomic()), 0),
+            _ => (Operation::Immediate { data: dice.any::<u16>().into(), solicited }, 0),
         };
         let admitted = self.post(operation, dice.buffer(len), dice.upto(5) == 5);
-        (admitted
-            && matches!(
-                operation,
-                Operation::Send { .. } | Operation::Immediate { .. }
-            ))
-        .then_some(len)
+        (admitted && matches!(operation, Operation::Send { .. } | Operation::Immediate { .. }))
+            .then_some(len)
     }
 
     pub(crate) fn post(&mut self, operation: Operation, buffer: Buffer, fence: bool) -> bool {
@@ -114,23 +80,14 @@ impl Oracle {
             Operation::Write(at) | Operation::Read(at) => wraps(at.offset, bytes.len()),
             Operation::ReadInto { source, sink, len } => {
                 wraps(source.offset, len as usize)
-                    || self
-                        .grants
-                        .reach(sink, len as usize, Access::WRITE)
-                        .is_err()
+                    || self.grants.reach(sink, len as usize, Access::WRITE).is_err()
             }
             _ => false,
         };
         let no_reads = self.ended || self.stage == Stage::Open && self.agreed().ord == 0;
         let refused =
             unfit || self.closing || self.failure.is_some() || operation.is_request() && no_reads;
-        let work = Work {
-            id,
-            operation,
-            buffer,
-            fence,
-            signalled: !id.is_multiple_of(3),
-        };
+        let work = Work { id, operation, buffer, fence, signalled: !id.is_multiple_of(3) };
         assert_eq!(self.end.conn.post(work).is_err(), refused, "{operation:?}");
         if !refused {
             self.posts += 1;
@@ -150,11 +107,7 @@ impl Oracle {
     }
 
     pub(crate) fn post_receive(&mut self, buffer: Buffer) {
-        let receive = Receive {
-            id: self.posts,
-            bytes: buffer.bytes.clone(),
-            outcome: None,
-        };
+        let receive = Receive { id: self.posts, bytes: buffer.bytes.clone(), outcome: None };
         let refused = self.end.conn.post_receive(receive.id, buffer).is_err();
         assert_eq!(refused, self.failure.is_some());
         if !refused {
@@ -172,15 +125,9 @@ impl Oracle {
 
     /// Accepts or confirms, if startup waits for that.
     pub(crate) fn go_ahead(&mut self) {
-        let (conn, waiting) = (
-            &mut self.end.conn,
-            matches!(self.stage, Stage::Idle | Stage::Replied),
-        );
-        let result = if self.initiator {
-            conn.confirm()
-        } else {
-            conn.accept(b"reply")
-        };
+        let (conn, waiting) =
+            (&mut self.end.conn, matches!(self.stage, Stage::Idle | Stage::Replied));
+        let result = if self.initiator { conn.confirm() } else { conn.accept(b"reply") };
         assert_eq!(result.is_ok(), waiting && self.failure.is_none());
         if result.is_ok() {
             self.stage = Stage::Open;
@@ -215,10 +162,7 @@ impl Oracle {
 
     fn revoke(&mut self, stag: Stag) {
         let region = self.end.conn.revoke(stag);
-        assert!(
-            region.map(|it| it.bytes) == self.grants.revoke(stag),
-            "the memory of {stag}"
-        );
+        assert!(region.map(|it| it.bytes) == self.grants.revoke(stag), "the memory of {stag}");
         self.end_watch(stag, Outcome::Closed);
     }
 

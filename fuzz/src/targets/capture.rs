@@ -24,11 +24,8 @@ pub fn capture(input: &[u8]) {
     for (packet, len) in packets {
         let [kept, len] = [packet.len(), len].map(|it| it as u32);
         let padded = kept.next_multiple_of(4);
-        let header: &[u32] = if pcapng {
-            &[6, 32 + padded, 0, 0, 0, kept, len]
-        } else {
-            &[0, 0, kept, len]
-        };
+        let header: &[u32] =
+            if pcapng { &[6, 32 + padded, 0, 0, 0, kept, len] } else { &[0, 0, kept, len] };
         file.extend(header.iter().flat_map(|it| it.to_be_bytes()));
         file.extend_from_slice(&packet);
         if pcapng {
@@ -38,9 +35,8 @@ pub fn capture(input: &[u8]) {
     }
     let events = events(&file, 97);
     for (side, sent) in sent.into_iter().enumerate().filter(|_| dice.lawful) {
-        let events = events
-            .iter()
-            .filter(|it| it.flow.is_none_or(|flow| flow.source.port() == PORTS[side]));
+        let events =
+            events.iter().filter(|it| it.flow.is_none_or(|flow| flow.source.port() == PORTS[side]));
         let shown = events.filter_map(|event| match &event.kind {
             Kind::Fpdu(fpdu) if matches!(fpdu.crc, Crc::Good | Crc::Off) => {
                 Some(fpdu.ulpdu_len.into())
@@ -68,27 +64,18 @@ fn events(file: &[u8], chunk: usize) -> Vec<Event> {
                 Ok(())
             }));
         });
-        assert!(
-            heap.bytes_max as usize <= (8 << 20) + 64 * file.len(),
-            "{heap:?}"
-        );
+        assert!(heap.bytes_max as usize <= (8 << 20) + 64 * file.len(), "{heap:?}");
         if let Some(Ok(summary)) = result {
             let count =
                 |is: fn(&Kind) -> bool| events.iter().filter(|it| is(&it.kind)).count() as u64;
             assert_eq!(summary.fpdus, count(|it| matches!(it, Kind::Fpdu(_))));
-            assert_eq!(
-                summary.violations,
-                count(|it| matches!(it, Kind::Violation(_)))
-            );
+            assert_eq!(summary.violations, count(|it| matches!(it, Kind::Violation(_))));
         }
         events
     });
     assert_eq!(whole, split);
     for event in &whole {
-        assert!(
-            !event.to_string().contains(char::is_control),
-            "unescaped: {event:?}"
-        );
+        assert!(!event.to_string().contains(char::is_control), "unescaped: {event:?}");
         serde_json::to_string(event).expect("JSON");
     }
     whole
@@ -108,11 +95,8 @@ type Packet = (Vec<u8>, usize);
 
 /// The packets of one connection, and the length of each ULPDU in each direction.
 fn converse(dice: &mut Dice<'_>) -> (Vec<Packet>, [Vec<usize>; 2]) {
-    let mut tcp = Tcp {
-        packets: Vec::new(),
-        next: [dice.pick(&[0, u32::MAX - 30]), 5000],
-        v6: dice.any(),
-    };
+    let mut tcp =
+        Tcp { packets: Vec::new(), next: [dice.pick(&[0, u32::MAX - 30]), 5000], v6: dice.any() };
     let asks = [dice.framing(), dice.framing()];
     let crc = asks[0].crc || asks[1].crc;
     let mut streams = [1, 0].map(|peer| naive::Stream::new(Framing { crc, ..asks[peer] }));
@@ -125,11 +109,7 @@ fn converse(dice: &mut Dice<'_>) -> (Vec<Packet>, [Vec<usize>; 2]) {
             u8::from(asks[side].markers) << 7 | u8::from(asks[side].crc) << 6 | (revision - 1) << 4;
         let len = dice.upto(4);
         let private_data = [&dice.any::<[u8; 4]>(), dice.bytes(len)].concat();
-        tcp.send(
-            dice,
-            side,
-            naive::startup(key, flags, revision, &private_data),
-        );
+        tcp.send(dice, side, naive::startup(key, flags, revision, &private_data));
     }
     let (mut sent, mut unsent, mut msns) = ([vec![], vec![]], [vec![], vec![]], [[1; 4]; 2]);
     while !dice.is_empty() {
@@ -150,10 +130,7 @@ fn converse(dice: &mut Dice<'_>) -> (Vec<Packet>, [Vec<usize>; 2]) {
 }
 
 fn ulpdu(dice: &mut Dice<'_>, msns: &mut [u32; 4], any_header: bool) -> Vec<u8> {
-    let (opcode, len) = (
-        dice.upto(11 + usize::from(any_header)) as u8,
-        dice.len().min(60_000),
-    );
+    let (opcode, len) = (dice.upto(11 + usize::from(any_header)) as u8, dice.len().min(60_000));
     // Few values, so that responses match their requests.
     let at = Address {
         stag: iwarp_rdmap::ddp::Stag(dice.upto(2) as u32),

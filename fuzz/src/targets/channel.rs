@@ -35,20 +35,14 @@ pub fn channel(input: &[u8]) {
     end.transmit(true);
     end.machine.handle_timeout(end.now + CLOSE_TIMEOUT);
     end.transmit(true);
-    assert!(
-        end.machine.is_over() && end.port.hung_up,
-        "a close that never ends"
-    );
+    assert!(end.machine.is_over() && end.port.hung_up, "a close that never ends");
     for (call, _) in end.calls {
         assert!(
             !matches!(end.machine.response(call), Err(Stop::Wait(_))),
             "a call that never ends"
         );
     }
-    assert!(
-        end.machine.closed().is_ok() || end.port.exposed() == 0,
-        "exposed after the end"
-    );
+    assert!(end.machine.closed().is_ok() || end.port.exposed() == 0, "exposed after the end");
 }
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -84,10 +78,8 @@ struct Port {
 
 impl End {
     fn new(dice: &mut Dice<'_>) -> Option<Self> {
-        let (initiator, first_call) = (
-            dice.any::<bool>(),
-            dice.rarely().then_some((300, &b"first"[..])),
-        );
+        let (initiator, first_call) =
+            (dice.any::<bool>(), dice.rarely().then_some((300, &b"first"[..])));
         let [ours, theirs] = [initiator, !initiator].map(|requests: bool| Hello {
             version: Hello::VERSION,
             early: false,
@@ -108,18 +100,11 @@ impl End {
             let at = dice.upto(bytes.len() - 1);
             bytes[at] = dice.any();
         }
-        bytes.truncate(if dice.fault() {
-            dice.upto(50)
-        } else {
-            usize::MAX
-        });
+        bytes.truncate(if dice.fault() { dice.upto(50) } else { usize::MAX });
         let theirs = Hello::parse(&bytes).ok()?;
         let (machine, first) = match initiator {
             true => Machine::initiator(&ours, &theirs, None, CLOSE_TIMEOUT),
-            false => (
-                Machine::responder(ours.limits, &theirs, CLOSE_TIMEOUT),
-                None,
-            ),
+            false => (Machine::responder(ours.limits, &theirs, CLOSE_TIMEOUT), None),
         };
         let port = Port {
             local: ours.limits,
@@ -148,18 +133,12 @@ impl End {
     fn hear(&mut self, dice: &mut Dice<'_>) {
         let mut packet = Vec::new();
         for _ in 0..=dice.upto(2) {
-            let credits = if self.port.uses_credits() && dice.any() {
-                self.port.ungranted
-            } else {
-                0
-            };
+            let credits =
+                if self.port.uses_credits() && dice.any() { self.port.ungranted } else { 0 };
             self.port.ungranted -= credits;
             self.frame(dice).emit(credits, &mut packet);
         }
-        match dice
-            .fault()
-            .then(|| (dice.upto(packet.len() - 1), dice.any()))
-        {
+        match dice.fault().then(|| (dice.upto(packet.len() - 1), dice.any())) {
             Some((at, 0)) => packet.truncate(at),
             Some((at, byte)) => {
                 packet[at] = byte;
@@ -174,20 +153,14 @@ impl End {
             frame.emit(credits, &mut again);
             assert_eq!(Frame::parse(&mut &again[..]), Ok((frame, credits)));
             if let Frame::Message(stream, message) = frame {
-                self.unread
-                    .entry(stream)
-                    .or_default()
-                    .push_back(message.to_vec());
+                self.unread.entry(stream).or_default().push_back(message.to_vec());
             }
         }
         let heap = allocation_counter::measure(|| self.machine.handle_packet(&packet, || self.now));
         assert!(heap.bytes_max < 2 << 20, "{heap:?}");
         for unread in self.unread.values().filter(|_| !self.machine.is_over()) {
             let bytes: usize = unread.iter().map(|it| Frame::HEADER + it.len()).sum();
-            assert!(
-                bytes <= self.port.local.stream_window as usize,
-                "beyond the window"
-            );
+            assert!(bytes <= self.port.local.stream_window as usize, "beyond the window");
         }
     }
 
@@ -195,16 +168,8 @@ impl End {
         let (stream, id) = (stream(dice), dice.upto(8) as u32);
         let len = dice.upto(20);
         let bytes = dice.bytes(len);
-        let len = if dice.fault() {
-            dice.any()
-        } else {
-            1 + dice.len() as u64
-        };
-        let remote = RemoteBuffer {
-            stag: Stag(1),
-            offset: 0,
-            len,
-        };
+        let len = if dice.fault() { dice.any() } else { 1 + dice.len() as u64 };
+        let remote = RemoteBuffer { stag: Stag(1), offset: 0, len };
         let body = dice.pick(&[Body::Inline(bytes), Body::Remote(remote)]);
         let called = &mut self.port.called;
         match dice.upto(11) {
@@ -231,53 +196,31 @@ impl End {
     /// One completion, or the end of the connection.
     fn complete(&mut self, dice: &mut Dice<'_>) {
         match dice.any::<u8>() {
-            ..128 => self
-                .port
-                .unfinished
-                .drain(..)
-                .for_each(|it| self.machine.handle_sent(it)),
+            ..128 => self.port.unfinished.drain(..).for_each(|it| self.machine.handle_sent(it)),
             128..250 => {
                 if let Some((id, sink)) = self.port.reads.pop_front() {
                     self.machine.handle_read(id, sink);
                 }
             }
-            250.. => self
-                .machine
-                .handle_end(dice.pick(&[None, Some(iwarp::Error::Aborted)])),
+            250.. => self.machine.handle_end(dice.pick(&[None, Some(iwarp::Error::Aborted)])),
         }
     }
 
     /// One call by the application.
     fn act(&mut self, dice: &mut Dice<'_>) {
-        let Self {
-            machine,
-            calls,
-            requests,
-            tickets,
-            ..
-        } = self;
+        let Self { machine, calls, requests, tickets, .. } = self;
         let (stream, index, len) = (stream(dice), dice.upto(3), dice.len());
         let bytes = Bytes::from(vec![7; len]);
         let mut taken = None;
         match dice.upto(11) {
             0 => tickets.extend(machine.send(stream, &bytes).ok()),
             1 => _ = tickets.get(index).map(|&ticket| machine.confirm(ticket)),
-            2 => {
-                taken = machine
-                    .receive(stream)
-                    .ok()
-                    .flatten()
-                    .map(|it| (stream, it))
-            }
+            2 => taken = machine.receive(stream).ok().flatten().map(|it| (stream, it)),
             3 => taken = machine.receive_any().ok().flatten(),
             4 | 5 => {
                 let (window, deadline) =
                     (dice.pick(&[2000, 10]), dice.pick(&[None, Some(self.now)]));
-                calls.extend(
-                    machine
-                        .call(bytes, window, deadline)
-                        .map(|call| (call, window)),
-                );
+                calls.extend(machine.call(bytes, window, deadline).map(|call| (call, window)));
             }
             6 if index < calls.len() => match machine.response(calls[index].0) {
                 Err(Stop::Wait(_)) => {}
@@ -290,10 +233,7 @@ impl End {
                 if let Ok(Some((request, body))) = machine.request() {
                     requests.push(request);
                     assert!(body.len() <= self.port.local.max_body as usize);
-                    assert!(
-                        requests.len() <= self.port.local.calls.into(),
-                        "too many requests"
-                    );
+                    assert!(requests.len() <= self.port.local.calls.into(), "too many requests");
                 }
             }
             9 if index < requests.len() => {
@@ -327,11 +267,7 @@ impl End {
 }
 
 fn stream(dice: &mut Dice<'_>) -> u16 {
-    if dice.fault() {
-        dice.any()
-    } else {
-        dice.upto(2) as u16
-    }
+    if dice.fault() { dice.any() } else { dice.upto(2) as u16 }
 }
 
 impl Port {
@@ -351,17 +287,11 @@ impl Transport for Port {
         assert!(!self.hung_up, "a Send after the end");
         assert!(packet.len() <= self.local.receive_size.min(self.peer.receive_size) as usize);
         self.ungranted += u16::from(self.uses_credits());
-        assert!(
-            self.ungranted <= self.peer.receives,
-            "a Send with no credit"
-        );
+        assert!(self.ungranted <= self.peer.receives, "a Send with no credit");
         let mut rest = &packet[..];
         while !rest.is_empty() {
             let (frame, _) = Frame::parse(&mut rest).expect("a good frame");
-            assert!(
-                !self.closed || frame == Frame::Grant,
-                "{frame:?} after the Close"
-            );
+            assert!(!self.closed || frame == Frame::Grant, "{frame:?} after the Close");
             match frame {
                 Frame::Message(stream, message) => {
                     let (messages, bytes) = self.sent.entry(stream).or_default();
@@ -384,11 +314,7 @@ impl Transport for Port {
     }
 
     fn expose(&mut self, body: Bytes) -> Option<(Rc<()>, RemoteBuffer)> {
-        let remote = RemoteBuffer {
-            stag: Stag(1),
-            offset: 0,
-            len: body.len() as u64,
-        };
+        let remote = RemoteBuffer { stag: Stag(1), offset: 0, len: body.len() as u64 };
         Some((self.exposures.clone(), remote))
     }
 

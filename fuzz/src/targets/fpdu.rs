@@ -14,11 +14,7 @@ pub fn fpdu(input: &[u8]) {
     let mut stream = Vec::new();
     let chunk = dice.len();
     while !dice.is_empty() && stream.len() < 100_000 {
-        let len = if dice.rarely() {
-            dice.upto(65535)
-        } else {
-            dice.len().min(65535)
-        };
+        let len = if dice.rarely() { dice.upto(65535) } else { dice.len().min(65535) };
         let (ulpdu, header) = (dice.buffer(len), dice.upto(18).min(len));
         let (mut copied, mut fpdu) = (Vec::new(), Vec::new());
         let mut batch = Batch::new(&mut copied);
@@ -28,10 +24,7 @@ pub fn fpdu(input: &[u8]) {
             false => framer.frame(&mut batch, head, payload),
         }
         batch.with_slices(|slices| slices.iter().for_each(|it| fpdu.extend_from_slice(it)));
-        assert!(
-            fpdu == model.frame(&ulpdu.bytes) && fpdu.len() == batch.len(),
-            "framed wrongly"
-        );
+        assert!(fpdu == model.frame(&ulpdu.bytes) && fpdu.len() == batch.len(), "framed wrongly");
         if dice.fault() {
             // The first or last bytes, or the next marker.
             let near = dice.pick(&[0, fpdu.len() - 8, stream.len().wrapping_neg() % 512]);
@@ -55,18 +48,15 @@ pub fn fpdu(input: &[u8]) {
         // Nothing is decided before the FPDU is whole, however it arrives.
         let whole = deframer.needed(rest);
         assert!(whole <= 66_100, "waits for {whole} bytes");
-        for len in [0, 1, 2, 5, 6, chunk, whole - 1]
-            .into_iter()
-            .filter(|&len| len < whole.min(rest.len()))
+        for len in
+            [0, 1, 2, 5, 6, chunk, whole - 1].into_iter().filter(|&len| len < whole.min(rest.len()))
         {
             assert_eq!(deframer.peek(&rest[..len], &mut scratch), Ok(None));
             assert!((len + 1..=whole).contains(&deframer.needed(&rest[..len])));
         }
         let found = deframer.peek(rest, &mut scratch).transpose();
-        let found = found.map(|it| {
-            it.map(|it| (it.ulpdu.to_vec(), it.wire_len))
-                .map_err(|it| it.code())
-        });
+        let found =
+            found.map(|it| it.map(|it| (it.ulpdu.to_vec(), it.wire_len)).map_err(|it| it.code()));
         assert!(found == expected, "deframed wrongly");
         let Some(Ok((_, len))) = found else {
             return;

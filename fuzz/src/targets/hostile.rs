@@ -43,29 +43,11 @@ fn prepare(Solo { oracle, .. }: &mut Solo) {
     for len in [64, 200, 0, 8, 64, 64] {
         oracle.post_receive(Buffer::stale(len));
     }
-    let source = Address {
-        stag: Stag(0xabcd),
-        offset: 0,
-    };
-    let sink = Address {
-        stag: oracle.grants.all[0].stag,
-        offset: 16,
-    };
+    let source = Address { stag: Stag(0xabcd), offset: 0 };
+    let sink = Address { stag: oracle.grants.all[0].stag, offset: 16 };
     oracle.post(Operation::Read(source), Buffer::stale(16), false);
-    oracle.post(
-        Operation::Atomic(source, Atomic::fetch_add(1)),
-        Buffer::default(),
-        false,
-    );
-    oracle.post(
-        Operation::ReadInto {
-            source,
-            sink,
-            len: 8,
-        },
-        Buffer::default(),
-        false,
-    );
+    oracle.post(Operation::Atomic(source, Atomic::fetch_add(1)), Buffer::default(), false);
+    oracle.post(Operation::ReadInto { source, sink, len: 8 }, Buffer::default(), false);
     oracle.flush();
 }
 

@@ -51,8 +51,7 @@ pub fn pair(input: &[u8]) {
         owed[1].push_back(0);
     }
     for (end, owed) in ends.iter_mut().zip(owed) {
-        owed.into_iter()
-            .for_each(|len| end.post_receive(Buffer::stale(len)));
+        owed.into_iter().for_each(|len| end.post_receive(Buffer::stale(len)));
     }
     settle(&mut ends);
     for side in 0..2 {
@@ -62,12 +61,7 @@ pub fn pair(input: &[u8]) {
     for end in &mut ends {
         end.finish();
         if dice.lawful {
-            assert_eq!(
-                end.end.conn.state(),
-                State::Closed,
-                "{:?}",
-                end.end.conn.error()
-            );
+            assert_eq!(end.end.conn.state(), State::Closed, "{:?}", end.end.conn.error());
             assert!(end.log.iter().all(|it| it.1 != Outcome::Flushed));
         }
     }
@@ -92,20 +86,14 @@ fn connect(dice: &mut Dice<'_>) -> [Oracle; 2] {
     let emss = dice.pick(&[1448, 128, 537, 9000, 65535]);
     let mut client = Oracle::new(client, None, dice.any(), emss);
     client.flush();
-    let server = Oracle::new(
-        server,
-        Some(&std::mem::take(&mut client.end.wire)),
-        false,
-        emss,
-    );
+    let server = Oracle::new(server, Some(&std::mem::take(&mut client.end.wire)), false, emss);
     [client, server]
 }
 
 /// Moves up to `len` bytes, and then any FIN.
 fn carry(from: &mut Oracle, to: &mut Oracle, len: usize, chunk: usize) {
     let wire = &mut from.end.wire;
-    to.socket
-        .extend_from_slice(wire.drain(..len.min(wire.len())).as_slice());
+    to.socket.extend_from_slice(wire.drain(..len.min(wire.len())).as_slice());
     to.socket_fin = from.end.fin && wire.is_empty();
     to.chunk = chunk;
     to.read();
@@ -114,8 +102,7 @@ fn carry(from: &mut Oracle, to: &mut Oracle, len: usize, chunk: usize) {
 /// Runs both until nothing moves.
 fn settle(ends: &mut [Oracle; 2]) {
     let progress = |ends: &[Oracle; 2]| {
-        ends.each_ref()
-            .map(|it| (it.end.conn.counters(), it.end.conn.state(), it.end.fin))
+        ends.each_ref().map(|it| (it.end.conn.counters(), it.end.conn.state(), it.end.fin))
     };
     loop {
         let before = progress(ends);

@@ -20,27 +20,19 @@ pub fn placement(input: &[u8]) {
                 let ulpdu = Segment::tagged(op::WRITE, at, &payload).emit();
                 let (header, parsed) = Header::parse(&ulpdu).expect("a good header");
                 assert!(header.target == at.into() && parsed == payload);
-                let model = grants
-                    .reach(at, len, Access::WRITE)
-                    .map(|it| it.copy_from_slice(&payload));
+                let model =
+                    grants.reach(at, len, Access::WRITE).map(|it| it.copy_from_slice(&payload));
                 let expected = if len == 0 { Ok(()) } else { model };
-                assert_eq!(
-                    table.place(at.stag, at.offset, &payload).map(drop),
-                    expected
-                );
+                assert_eq!(table.place(at.stag, at.offset, &payload).map(drop), expected);
             }
             (6, Some((at, len))) => {
                 let found = table.resolve(at.stag, at.offset, len, right);
                 let found = found.map(|(region, range)| &region.bytes[range]);
-                assert!(
-                    found == grants.reach(at, len, right).map(|it| &*it),
-                    "resolved wrongly"
-                );
+                assert!(found == grants.reach(at, len, right).map(|it| &*it), "resolved wrongly");
             }
-            (7, Some((at, _))) if dice.any() => assert_eq!(
-                table.invalidate(at.stag).is_ok(),
-                grants.invalidate(at.stag)
-            ),
+            (7, Some((at, _))) if dice.any() => {
+                assert_eq!(table.invalidate(at.stag).is_ok(), grants.invalidate(at.stag))
+            }
             (7, Some((at, _))) => {
                 assert!(table.remove(at.stag).map(|it| it.bytes) == grants.revoke(at.stag))
             }
@@ -98,9 +90,7 @@ impl Untagged {
             u32::MAX as usize,
         ]);
         let offset = (near as u32).wrapping_add(dice.fault().into());
-        let msn = self
-            .msn
-            .wrapping_add(if dice.fault() { dice.any() } else { 0 });
+        let msn = self.msn.wrapping_add(if dice.fault() { dice.any() } else { 0 });
         let segment = Segment {
             last,
             offset: offset.into(),
@@ -110,15 +100,7 @@ impl Untagged {
         let (header, payload) = Header::parse(&ulpdu).expect("a good header");
         assert_eq!(
             (header.last, header.target),
-            (
-                last,
-                Target::Untagged {
-                    ulp_data: 0,
-                    queue: 0,
-                    msn,
-                    offset
-                }
-            )
+            (last, Target::Untagged { ulp_data: 0, queue: 0, msn, offset })
         );
 
         let end = offset as usize + len;
@@ -128,24 +110,15 @@ impl Untagged {
             _ if offset as usize > room => Err((2, 4)),
             _ if end > room => Err((2, 5)),
             _ => {
-                self.message
-                    .place(&mut self.model, offset as usize, payload);
+                self.message.place(&mut self.model, offset as usize, payload);
                 Ok(last.then_some(end as u32))
             }
         };
-        let found = self
-            .queue
-            .place(self.buffer.as_mut(), (msn, offset), last, payload);
+        let found = self.queue.place(self.buffer.as_mut(), (msn, offset), last, payload);
         assert_eq!(found.map_err(Error::type_and_code), expected);
-        assert!(
-            self.buffer.as_ref().is_none_or(|it| it.bytes == self.model),
-            "placed wrongly"
-        );
+        assert!(self.buffer.as_ref().is_none_or(|it| it.bytes == self.model), "placed wrongly");
         if let Ok(Some(_)) = found {
-            *self = Self {
-                queue: self.queue,
-                ..Self::new(msn.wrapping_add(1))
-            };
+            *self = Self { queue: self.queue, ..Self::new(msn.wrapping_add(1)) };
         }
     }
 }

@@ -24,9 +24,7 @@ pub fn sequence(input: &[u8]) {
                 0..=4 => {
                     queued.extend(message(solo, dice).into_iter().flat_map(|it| cut(it, dice)));
                     let kept = usize::from(dice.upto(3) == 3).min(queued.len());
-                    queued
-                        .drain(..queued.len() - kept)
-                        .for_each(|it| send(solo, it, dice));
+                    queued.drain(..queued.len() - kept).for_each(|it| send(solo, it, dice));
                 }
                 5..=7 => solo.read(),
                 8..=9 => _ = solo.oracle.post_any(dice, &solo.remote),
@@ -51,22 +49,13 @@ fn message(solo: &mut Solo, dice: &mut Dice<'_>) -> Option<Segment> {
     let mut message = match dice.upto(9) {
         0 | 1 => {
             let opcode = dice.pick(&[3, 5, 8, 9, 4, 6]);
-            let len = if opcode >= op::IMMEDIATE {
-                8
-            } else {
-                dice.len()
-            };
-            let stag = dice
-                .aim(&oracle.grants, Access::empty())
-                .map_or(0, |it| it.0.stag.0);
+            let len = if opcode >= op::IMMEDIATE { 8 } else { dice.len() };
+            let stag = dice.aim(&oracle.grants, Access::empty()).map_or(0, |it| it.0.stag.0);
             if !dice.rarely() {
                 let room = len + dice.upto(2);
                 oracle.post_receive(dice.buffer(room));
             }
-            Segment {
-                stag,
-                ..Segment::untagged(opcode, 0, &dice.buffer(len).bytes)
-            }
+            Segment { stag, ..Segment::untagged(opcode, 0, &dice.buffer(len).bytes) }
         }
         2 | 3 => {
             let (at, len) = dice.aim(&oracle.grants, Access::WRITE)?;
@@ -74,23 +63,10 @@ fn message(solo: &mut Solo, dice: &mut Dice<'_>) -> Option<Segment> {
         }
         4 | 5 => {
             let (source, len) = dice.aim(&oracle.grants, Access::READ)?;
-            let sink = Address {
-                stag: Stag(7),
-                offset: dice.pick(&[0, u64::MAX - 9]),
-            };
-            Segment::read(
-                0,
-                sink,
-                if dice.fault() { u32::MAX } else { len as u32 },
-                source,
-            )
+            let sink = Address { stag: Stag(7), offset: dice.pick(&[0, u64::MAX - 9]) };
+            Segment::read(0, sink, if dice.fault() { u32::MAX } else { len as u32 }, source)
         }
-        6 => Segment::atomic(
-            0,
-            9,
-            dice.aim(&oracle.grants, Access::ATOMIC)?.0,
-            dice.atomic(),
-        ),
+        6 => Segment::atomic(0, 9, dice.aim(&oracle.grants, Access::ATOMIC)?.0, dice.atomic()),
         7 if dice.fault() => {
             let len = dice.upto(60);
             Segment::untagged(op::TERMINATE, 0, dice.bytes(len))
@@ -122,11 +98,7 @@ fn message(solo: &mut Solo, dice: &mut Dice<'_>) -> Option<Segment> {
 fn cut(message: Segment, dice: &mut Dice<'_>) -> Vec<Segment> {
     let (mut segments, mut cuts) = (vec![message], dice.pick(&[0, 0, 1, 2]));
     while let Some(rest) = segments.pop_if(|it| cuts > 0 || it.payload.len() > 60_000) {
-        let at = if cuts > 0 {
-            dice.upto(rest.payload.len())
-        } else {
-            60_000
-        };
+        let at = if cuts > 0 { dice.upto(rest.payload.len()) } else { 60_000 };
         segments.extend(rest.split(at.min(60_000)));
         cuts -= 1;
     }

@@ -18,16 +18,10 @@ pub fn startup(input: &[u8]) {
     if dice.rarely() {
         (config.mpa.ird, config.mpa.ord, config.mpa.max_ird) = dice.any();
     }
-    let (kind, key) = dice.pick(&[
-        (FrameKind::Request, naive::REQUEST),
-        (FrameKind::Reply, naive::REPLY),
-    ]);
+    let (kind, key) =
+        dice.pick(&[(FrameKind::Request, naive::REQUEST), (FrameKind::Reply, naive::REPLY)]);
     let (pause, chunk) = (dice.any(), 1 + dice.upto(30));
-    let revision = if dice.fault() {
-        dice.any()
-    } else {
-        dice.pick(&[2, 1])
-    };
+    let revision = if dice.fault() { dice.any() } else { dice.pick(&[2, 1]) };
     let mut private_data = dice.any::<[u8; 4]>().to_vec();
     private_data.resize(dice.pick(&[4, 0, 3, 9, 512, 513]), 7);
     let mut bytes = naive::startup(key, dice.any(), revision, &private_data);
@@ -59,11 +53,7 @@ pub fn startup(input: &[u8]) {
         run(chunk).map(|mut end| {
             end.conn.close();
             end.wait(Duration::from_secs(60));
-            assert!(
-                end.conn.is_finished() && end.completions.len() == 2,
-                "{:?}",
-                end.conn
-            );
+            assert!(end.conn.is_finished() && end.completions.len() == 2, "{:?}", end.conn);
             check_text(&end.conn);
             (end.outcomes(), end.wire, end.conn.error().copied())
         })
@@ -90,10 +80,7 @@ fn initiate(
             assert_eq!(end.conn.take_unread(), bytes[*len..]);
         }
         (Some((reply, _)), error) if !speaks(&config.mpa, reply) => {
-            assert_eq!(
-                error,
-                Some(&Fault::Mpa(mpa::Error::Revision(reply.revision)).into())
-            );
+            assert_eq!(error, Some(&Fault::Mpa(mpa::Error::Revision(reply.revision)).into()));
         }
         (
             _,
@@ -108,15 +95,8 @@ fn initiate(
             let early = error == Some(&Fault::Mpa(mpa::Error::EarlyFpdu).into());
             assert_eq!(early, is_strict(config) && bytes.len() > *len);
             let agreed = check_agreement(&end, &config.mpa, reply);
-            assert!(
-                agreed
-                    .rtr
-                    .is_none_or(|rtr| config.mpa.rtr.contains(rtr.into()))
-            );
-            let asked = reply
-                .enhanced
-                .map(|it| it.ord)
-                .filter(|&ord| ord != NO_NEGOTIATION);
+            assert!(agreed.rtr.is_none_or(|rtr| config.mpa.rtr.contains(rtr.into())));
+            let asked = reply.enhanced.map(|it| it.ord).filter(|&ord| ord != NO_NEGOTIATION);
             assert!(agreed.ird >= asked.unwrap_or(0), "too little IRD");
             end.drive();
             assert!(!pause || early || end.sent.is_empty() && end.completions.is_empty());
@@ -135,48 +115,29 @@ fn respond(config: &Config, (request, rest): (&[u8], &[u8]), chunk: usize) -> Op
     end.drive();
     assert_eq!(end.sent.is_empty(), !is_early(config));
     let (reply, _) = Frame::parse(FrameKind::Reply, &end.startup).expect("a good Reply")?;
-    assert_eq!(
-        (reply.revision, reply.reserved, reply.reject),
-        (request.revision, 0, false)
-    );
-    assert_eq!(
-        (reply.markers, reply.crc),
-        (agreed.receive.markers, agreed.receive.crc)
-    );
+    assert_eq!((reply.revision, reply.reserved, reply.reject), (request.revision, 0, false));
+    assert_eq!((reply.markers, reply.crc), (agreed.receive.markers, agreed.receive.crc));
     assert_eq!(reply.enhanced.is_some(), request.enhanced.is_some());
     let refusal = config.mpa.reject(&request, rest).ok();
     let fits = rest.len() + 4 * usize::from(request.enhanced.is_some()) <= 512;
-    assert_eq!(
-        refusal.map(|it| it.reject && it.private_data == rest),
-        fits.then_some(true)
-    );
+    assert_eq!(refusal.map(|it| it.reject && it.private_data == rest), fits.then_some(true));
     if let (Some(asked), Some(answer)) = (request.enhanced, reply.enhanced) {
         assert_eq!(answer.peer_to_peer, asked.peer_to_peer);
         assert_eq!(answer.rtr.iter().count(), usize::from(asked.peer_to_peer));
         assert!(asked.rtr.is_empty() || asked.rtr.contains(answer.rtr));
         let answered = |asked, value| {
-            if asked == NO_NEGOTIATION {
-                asked
-            } else {
-                value
-            }
+            if asked == NO_NEGOTIATION { asked } else { value }
         };
         assert_eq!(
             (answer.ird, answer.ord),
-            (
-                answered(asked.ord, agreed.ird),
-                answered(asked.ird, agreed.ord)
-            )
+            (answered(asked.ord, agreed.ird), answered(asked.ird, agreed.ord))
         );
     }
     rest.chunks(chunk).for_each(|chunk| end.input(chunk));
     end.drive();
     if !matches!(naive::Stream::new(agreed.receive).parse(rest), Some(Ok(_))) && !is_early(config) {
         assert!(end.sent.is_empty(), "sent before it had validated an FPDU");
-        assert!(matches!(
-            end.conn.state(),
-            State::AwaitingFirstFpdu | State::Failed
-        ));
+        assert!(matches!(end.conn.state(), State::AwaitingFirstFpdu | State::Failed));
     }
     Some(end)
 }
@@ -194,18 +155,9 @@ fn speaks(settings: &Settings, frame: &Frame) -> bool {
 /// What holds in both roles (RFC 5044 section 7.1.1, RFC 6581 section 9.1).
 fn check_agreement(end: &End, ours: &Settings, theirs: &Frame) -> Negotiated {
     let agreed = end.conn.negotiated().expect("past startup");
-    assert_eq!(
-        (agreed.transmit.markers, agreed.receive.markers),
-        (theirs.markers, ours.markers)
-    );
-    assert_eq!(
-        [agreed.transmit.crc, agreed.receive.crc],
-        [ours.crc || theirs.crc; 2]
-    );
-    let limit = theirs
-        .enhanced
-        .map(|it| it.ird)
-        .filter(|&ird| ird != NO_NEGOTIATION);
+    assert_eq!((agreed.transmit.markers, agreed.receive.markers), (theirs.markers, ours.markers));
+    assert_eq!([agreed.transmit.crc, agreed.receive.crc], [ours.crc || theirs.crc; 2]);
+    let limit = theirs.enhanced.map(|it| it.ird).filter(|&ird| ird != NO_NEGOTIATION);
     assert_eq!(agreed.ord, ours.ord.min(limit.unwrap_or(u16::MAX)));
     agreed
 }

@@ -37,10 +37,7 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
 
 impl<T: Into<Vec<u8>>> From<T> for Buffer {
     fn from(bytes: T) -> Self {
-        Self {
-            bytes: bytes.into(),
-            piece: 0,
-        }
+        Self { bytes: bytes.into(), piece: 0 }
     }
 }
 

@@ -82,26 +82,19 @@ impl End {
     /// Posts work that must be admitted.
     #[track_caller]
     pub fn post(&mut self, id: u64, operation: Operation, buffer: impl Into<Buffer>) {
-        self.conn
-            .post(Work::new(id, operation, buffer.into()))
-            .expect("admitted");
+        self.conn.post(Work::new(id, operation, buffer.into())).expect("admitted");
     }
 
     /// Posts a receive of `len` stale bytes.
     #[track_caller]
     pub fn receive(&mut self, id: u64, len: usize) {
-        self.conn
-            .post_receive(id, Buffer::stale(len))
-            .expect("admitted");
+        self.conn.post_receive(id, Buffer::stale(len)).expect("admitted");
     }
 
     /// Exposes `region` at tagged offset 0x1000.
     pub fn expose(&mut self, region: impl Into<Buffer>, access: Access) -> Address {
         let offset = 0x1000;
-        let stag = self
-            .conn
-            .expose(region.into(), offset, access)
-            .expect("no wrap");
+        let stag = self.conn.expose(region.into(), offset, access).expect("no wrap");
         Address { stag, offset }
     }
 
@@ -112,10 +105,7 @@ impl End {
 
     /// Takes the completions, and gives the id and outcome of each.
     pub fn outcomes(&mut self) -> Vec<(u64, Outcome)> {
-        self.completions
-            .drain(..)
-            .map(|it| (it.id, it.outcome))
-            .collect()
+        self.completions.drain(..).map(|it| (it.id, it.outcome)).collect()
     }
 
     /// Takes the segments sent, and gives the opcode of each.
@@ -132,9 +122,7 @@ impl End {
     pub fn transmit(&mut self, room: usize) {
         let mut offer = Vec::new();
         self.conn.poll_transmit(&mut self.scratch, |slices| {
-            slices
-                .iter()
-                .for_each(|slice| offer.extend_from_slice(slice));
+            slices.iter().for_each(|slice| offer.extend_from_slice(slice));
             offer.len().min(room)
         });
         if offer.is_empty() {
@@ -156,8 +144,7 @@ impl End {
             self.fin = true;
         }
         self.fin |= self.conn.is_finished();
-        self.completions
-            .extend(std::iter::from_fn(|| self.conn.poll_completion()));
+        self.completions.extend(std::iter::from_fn(|| self.conn.poll_completion()));
         let now = *EPOCH + self.now;
         Some(self.conn.poll_timeout(|| now)? - *EPOCH)
     }
@@ -199,10 +186,7 @@ impl End {
                 framing: self.conn.negotiated().expect("an FPDU in startup").transmit,
                 offset: self.framed,
             };
-            let (ulpdu, len) = stream
-                .parse(batch)
-                .expect("a whole FPDU")
-                .expect("a good FPDU");
+            let (ulpdu, len) = stream.parse(batch).expect("a whole FPDU").expect("a good FPDU");
             let segment = Segment::parse(&ulpdu).expect("a whole header");
             assert_eq!(segment.header()[..2], ulpdu[..2], "reserved bits");
             self.terminated = segment.opcode == op::TERMINATE;

@@ -107,7 +107,5 @@ pub fn atomic(request: &[u8], original: u64) -> u64 {
 
 /// A big-endian field of up to eight bytes.
 pub fn number(bytes: &[u8]) -> u64 {
-    bytes
-        .iter()
-        .fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+    bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
 }

@@ -36,21 +36,14 @@ impl Script {
     /// The peer's next FPDU, framed as negotiated.
     pub fn frame(&mut self, ulpdu: &[u8]) -> Vec<u8> {
         let framing = self.conn.negotiated().expect("past startup").receive;
-        let fpdu = naive::Stream {
-            framing,
-            offset: self.framed,
-        }
-        .frame(ulpdu);
+        let fpdu = naive::Stream { framing, offset: self.framed }.frame(ulpdu);
         self.framed += fpdu.len();
         fpdu
     }
 
     /// Delivers `segments` in one read, and lets the end act.
     pub fn send<'a>(&mut self, segments: impl IntoIterator<Item = &'a Segment>) {
-        let bytes: Vec<_> = segments
-            .into_iter()
-            .flat_map(|it| self.frame(&it.emit()))
-            .collect();
+        let bytes: Vec<_> = segments.into_iter().flat_map(|it| self.frame(&it.emit())).collect();
         self.send_bytes(&bytes);
     }
 

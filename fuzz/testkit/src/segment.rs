@@ -89,12 +89,9 @@ impl Segment {
     pub fn atomic(msn: u32, id: u32, at: Address, atomic: Atomic) -> Self {
         let (code, operands) = match atomic {
             Atomic::FetchAdd { add, mask } => (0, [add, mask, 0, !0]),
-            Atomic::CompareSwap {
-                compare,
-                compare_mask,
-                swap,
-                swap_mask,
-            } => (2, [swap, swap_mask, compare, compare_mask]),
+            Atomic::CompareSwap { compare, compare_mask, swap, swap_mask } => {
+                (2, [swap, swap_mask, compare, compare_mask])
+            }
         };
         let mut payload = [&[0, 0, 0, code][..], &id.to_be_bytes(), &address(at)].concat();
         payload.extend(operands.into_iter().flat_map(u64::to_be_bytes));
@@ -116,11 +113,7 @@ impl Segment {
     /// The message as two segments, the first with `at` bytes of payload.
     pub fn split(mut self, at: usize) -> [Self; 2] {
         let tail = self.payload.split_off(at);
-        let second = Self {
-            offset: self.offset.wrapping_add(at as u64),
-            payload: tail,
-            ..self
-        };
+        let second = Self { offset: self.offset.wrapping_add(at as u64), payload: tail, ..self };
         [self.with(|first| first.last = false), second]
     }
 
@@ -135,18 +128,12 @@ impl Segment {
     /// The DDP header.
     pub fn header(&self) -> Vec<u8> {
         let flags = u8::from(self.queue.is_none()) << 7 | u8::from(self.last) << 6;
-        let control = [
-            flags | self.ddp_version,
-            self.rdmap_version << 6 | self.opcode,
-        ];
+        let control = [flags | self.ddp_version, self.rdmap_version << 6 | self.opcode];
         let mut header = [&control[..], &self.stag.to_be_bytes()].concat();
         match self.queue {
             None => header.extend(self.offset.to_be_bytes()),
-            Some(queue) => header.extend(
-                [queue, self.msn, self.offset as u32]
-                    .map(u32::to_be_bytes)
-                    .as_flattened(),
-            ),
+            Some(queue) => header
+                .extend([queue, self.msn, self.offset as u32].map(u32::to_be_bytes).as_flattened()),
         }
         header
     }

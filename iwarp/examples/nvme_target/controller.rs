@@ -43,11 +43,7 @@ const CSTS: u32 = 0x1c;
 
 impl Subsystem {
     pub(crate) fn new(nqn: String, disk: Disk) -> Self {
-        Self {
-            nqn,
-            disk,
-            controllers: Mutex::default(),
-        }
+        Self { nqn, disk, controllers: Mutex::default() }
     }
 
     /// A new controller, with the lowest id that is free.

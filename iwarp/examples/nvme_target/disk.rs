@@ -66,9 +66,7 @@ impl Disk {
     fn locate(&self, command: &Command, data: &[u8]) -> Result<u64, Status> {
         let (first, count) = (command.qword(10), u64::from(command.dword(12) as u16) + 1);
         require(count * BLOCK == data.len() as u64, Status::DataLength)?;
-        let inside = first
-            .checked_add(count)
-            .is_some_and(|end| end <= self.blocks);
+        let inside = first.checked_add(count).is_some_and(|end| end <= self.blocks);
         require(inside, Status::OutOfRange)?;
         Ok(first * BLOCK)
     }

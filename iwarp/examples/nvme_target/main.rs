@@ -52,9 +52,7 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt()
-        .with_max_level(arguments.log)
-        .init();
+    tracing_subscriber::fmt().with_max_level(arguments.log).init();
     let disk = Disk::open(&arguments.file)
         .with_context(|| format!("opening {}", arguments.file.display()))?;
     let listener = Listener::bind(arguments.listen, &Config::default())?;

@@ -45,9 +45,7 @@ pub(crate) fn serve(incoming: Incoming, subsystem: &Subsystem) -> Result<()> {
     let accepting = incoming
         .configure(|config| {
             // The host never Reads, and the target may have a Read out for every command.
-            config
-                .read_limits(0, request.depth)
-                .queue_depths(SEND_DEPTH, request.depth.into())
+            config.read_limits(0, request.depth).queue_depths(SEND_DEPTH, request.depth.into())
         })
         .prepare(&completions)?;
     for _ in 0..request.depth {

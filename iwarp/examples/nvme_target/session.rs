@@ -51,13 +51,7 @@ const NUMBER_OF_QUEUES: u8 = 0x07;
 
 impl<'a> Session<'a> {
     pub(crate) fn new(subsystem: &'a Subsystem, queue: u16, connection: Arc<Connection>) -> Self {
-        Self {
-            subsystem,
-            queue,
-            connection,
-            controller: None,
-            patience: Some(CONNECT_TIMEOUT),
-        }
+        Self { subsystem, queue, connection, controller: None, patience: Some(CONNECT_TIMEOUT) }
     }
 
     /// How long the host may stay silent on this queue.

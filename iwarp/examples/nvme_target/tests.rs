@@ -171,10 +171,7 @@ impl Queue {
     fn open(address: SocketAddr, private_data: &[u8]) -> iwarp::Result<Self> {
         let completions = CompletionQueue::new()?;
         let outgoing = Outgoing::new(address, &completions, &Config::default())?;
-        Ok(Self {
-            connection: outgoing.connect(private_data)?,
-            completions,
-        })
+        Ok(Self { connection: outgoing.connect(private_data)?, completions })
     }
 
     fn connect(&self, id: u16, to: u16, nqn: &str, host: &str, timeout: u32) -> Result<u16, u16> {

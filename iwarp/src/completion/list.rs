@@ -64,16 +64,7 @@ impl Completions {
     pub(crate) fn push_unclaimed(&mut self, id: u64, result: Result<Outcome>, mut memory: Memory) {
         memory.set_len(0);
         let (connection, kind) = (ConnectionId::NONE, Kind::Receive);
-        self.push(
-            Completion {
-                id,
-                connection,
-                kind,
-                result,
-                memory,
-            },
-            true,
-        );
+        self.push(Completion { id, connection, kind, result, memory }, true);
     }
 
     pub(crate) fn push_watch(
@@ -83,16 +74,7 @@ impl Completions {
         result: Result<Outcome>,
     ) {
         let (kind, memory) = (Kind::Watch, Memory::None);
-        self.push(
-            Completion {
-                id,
-                connection,
-                kind,
-                result,
-                memory,
-            },
-            true,
-        );
+        self.push(Completion { id, connection, kind, result, memory }, true);
     }
 
     pub(crate) fn take_all(&mut self, out: &mut Vec<Completion>) -> usize {

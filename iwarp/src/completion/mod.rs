@@ -72,9 +72,9 @@ impl Completion {
     #[inline]
     pub fn into_buffer(self) -> Result<Buffer> {
         self.result?;
-        self.memory.into_buffer().ok_or(Error::Invalid(
-            "the operation was not posted with one Buffer",
-        ))
+        self.memory
+            .into_buffer()
+            .ok_or(Error::Invalid("the operation was not posted with one Buffer"))
     }
 
     pub(crate) const BLANK: Self = Self {

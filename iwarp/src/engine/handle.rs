@@ -27,13 +27,7 @@ impl Handle {
         let mut locked = queue.reactor().lock();
         let inner = &mut *locked;
         let (key, id) = inner.state.insert(&mut inner.io, make)?;
-        Ok((
-            Self(Arc::new(Share {
-                queue: queue.clone(),
-                key,
-            })),
-            id,
-        ))
+        Ok((Self(Arc::new(Share { queue: queue.clone(), key })), id))
     }
 
     #[inline]

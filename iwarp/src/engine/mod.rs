@@ -81,17 +81,11 @@ impl Engine {
 
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Completion> {
-        if self.can_pop() {
-            self.completions.pop()
-        } else {
-            None
-        }
+        if self.can_pop() { self.completions.pop() } else { None }
     }
 
     pub(crate) fn elapsed(&self) -> Error {
-        Error::Elapsed {
-            held: self.held > 0,
-        }
+        Error::Elapsed { held: self.held > 0 }
     }
 
     fn insert(
@@ -102,13 +96,7 @@ impl Engine {
         let (entry, id) = (self.slots.vacant_entry(), ConnectionId::next());
         let key = entry.key();
         let (completions, tcp) = (&mut self.completions, &mut self.tcp);
-        let link = make(&mut Context {
-            io,
-            token: Token(key),
-            id,
-            completions,
-            tcp,
-        })?;
+        let link = make(&mut Context { io, token: Token(key), id, completions, tcp })?;
         entry.insert(Slot::new(id, link));
         self.live += 1;
         Ok((key, id))
@@ -135,13 +123,7 @@ impl Engine {
         let slot = &mut self.slots[key];
         let before = self.completions.len();
         let (completions, tcp) = (&mut self.completions, &mut self.tcp);
-        let cx = &mut Context {
-            io,
-            token: Token(key),
-            id: slot.id,
-            completions,
-            tcp,
-        };
+        let cx = &mut Context { io, token: Token(key), id: slot.id, completions, tcp };
         let value = f(&mut slot.link, cx);
         let status = slot.link.settle(cx);
         let old = std::mem::replace(&mut slot.status, status);
@@ -165,11 +147,7 @@ impl Engine {
         if status.busy {
             self.schedule(key);
         }
-        if (Status {
-            busy: old.busy,
-            ..status
-        }) != old
-        {
+        if (Status { busy: old.busy, ..status }) != old {
             self.track(io, key, old, status);
         }
         value

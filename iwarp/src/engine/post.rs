@@ -18,10 +18,7 @@ impl Engine {
         more: bool,
     ) -> Result<(), PostError> {
         if let Err(error) = work.prepare(|bytes| self.completions.copy(bytes)) {
-            return Err(PostError {
-                error,
-                memory: work.inner.buffer,
-            });
+            return Err(PostError { error, memory: work.inner.buffer });
         }
         // Unsignalled work leaves no completion to wait for, so gathering must not be what stops it.
         if !work.inner.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {

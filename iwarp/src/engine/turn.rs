@@ -57,11 +57,7 @@ impl Driven for Engine {
             let gathered = std::mem::take(&mut slot.gathering);
             self.change(io, key, |link, cx| {
                 link.receive(cx);
-                if gathered {
-                    link.flush_gathered(cx)
-                } else {
-                    link.flush(cx)
-                }
+                if gathered { link.flush_gathered(cx) } else { link.flush(cx) }
             });
         }
         // After the input, so that what has arrived counts even if this turn comes late.

@@ -73,11 +73,7 @@ impl Buffer {
     /// If `len` exceeds the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) {
-        assert!(
-            len <= self.capacity(),
-            "length {len} exceeds the capacity of {}",
-            self.capacity()
-        );
+        assert!(len <= self.capacity(), "length {len} exceeds the capacity of {}", self.capacity());
         self.len = len;
     }
 
@@ -99,10 +95,7 @@ impl Buffer {
     /// If `at` exceeds the capacity.
     #[must_use = "use `set_len` to shorten a buffer"]
     pub fn split_off(&mut self, at: usize) -> Self {
-        let rest = Self {
-            view: self.view.split_off(at),
-            len: self.len.saturating_sub(at),
-        };
+        let rest = Self { view: self.view.split_off(at), len: self.len.saturating_sub(at) };
         self.len = self.len.min(at);
         rest
     }
@@ -122,10 +115,7 @@ impl Buffer {
 
     /// `view` must be writable, and overlapped by no other.
     pub(super) fn whole(view: View) -> Self {
-        Self {
-            len: view.len(),
-            view,
-        }
+        Self { len: view.len(), view }
     }
 
     #[inline]

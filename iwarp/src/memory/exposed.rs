@@ -36,10 +36,7 @@ impl<M: Exposable> Exposed<M> {
         access: Access,
         base: Option<u64>,
     ) -> Result<Self, PostError<M>> {
-        let refuse = |error, region| PostError {
-            error,
-            memory: M::from_region(region),
-        };
+        let refuse = |error, region| PostError { error, memory: M::from_region(region) };
         let region = memory.into_region();
         if matches!(region, Region::ReadOnly(_)) && !Access::READ.contains(access) {
             let error = Error::Invalid("a SharedBuffer can be exposed for reading only");
@@ -47,12 +44,7 @@ impl<M: Exposable> Exposed<M> {
         }
         let exposed = connection.with_link(|link| link.expose(region, access, base));
         let remote = exposed.map_err(|refused| refuse(refused.error, refused.memory))?;
-        Ok(Self {
-            connection: connection.clone(),
-            remote,
-            revoked: false,
-            memory: PhantomData,
-        })
+        Ok(Self { connection: connection.clone(), remote, revoked: false, memory: PhantomData })
     }
 
     /// What to tell the peer.
@@ -62,22 +54,19 @@ impl<M: Exposable> Exposed<M> {
 
     /// Copies the bytes at `offset`, counted from the start of the memory, into `out`.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.connection
-            .with_link(|link| link.read_at(self.remote.stag, offset, out))
+        self.connection.with_link(|link| link.read_at(self.remote.stag, offset, out))
     }
 
     /// Copies `bytes` to `offset`, counted from the start of the memory.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.connection
-            .with_link(|link| link.write_at(self.remote.stag, offset, bytes))
+        self.connection.with_link(|link| link.write_at(self.remote.stag, offset, bytes))
     }
 
     /// Asks for one completion when a whole Write or an atomic has changed the memory: at once, if
     /// one has since the last such completion. Revocation, a newer watch and the peer's clean close
     /// end it with [`Outcome::Closed`](crate::Outcome::Closed).
     pub fn watch(&self, id: u64) -> Result<()> {
-        self.connection
-            .change(|link, _| link.watch(self.remote.stag, id))
+        self.connection.change(|link, _| link.watch(self.remote.stag, id))
     }
 
     /// Takes the memory back, whether or not the peer has invalidated it. Once this returns, not
@@ -91,8 +80,7 @@ impl<M: Exposable> Exposed<M> {
 
 impl<M> Exposed<M> {
     fn take(&self) -> Option<Region> {
-        self.connection
-            .change(|link, _| link.revoke(self.remote.stag))
+        self.connection.change(|link, _| link.revoke(self.remote.stag))
     }
 }
 

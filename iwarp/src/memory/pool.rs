@@ -42,8 +42,6 @@ impl Pool {
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool")
-            .field("available", &self.available())
-            .finish_non_exhaustive()
+        f.debug_struct("Pool").field("available", &self.available()).finish_non_exhaustive()
     }
 }

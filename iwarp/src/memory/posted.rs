@@ -230,20 +230,14 @@ growable_sinks!(Vec<u8>, BytesMut);
 impl From<Memory> for Payload<'_> {
     #[inline]
     fn from(memory: Memory) -> Self {
-        Self {
-            memory,
-            copied: &[],
-        }
+        Self { memory, copied: &[] }
     }
 }
 
 impl<'a> From<&'a [u8]> for Payload<'a> {
     #[inline]
     fn from(copied: &'a [u8]) -> Self {
-        Self {
-            memory: Memory::None,
-            copied,
-        }
+        Self { memory: Memory::None, copied }
     }
 }
 

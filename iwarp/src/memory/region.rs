@@ -162,10 +162,7 @@ impl ddp::Region for Region {
 fn read_at(region: Span<'_>, offset: usize, out: &mut [u8]) -> Result<()> {
     let from = within(region, offset, out.len())?;
     // SAFETY: the range is in bounds, and `out` is borrowed so that it cannot overlap.
-    unsafe {
-        from.as_ptr()
-            .copy_to_nonoverlapping(out.as_mut_ptr(), out.len())
-    };
+    unsafe { from.as_ptr().copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
     fence(Ordering::Acquire);
     Ok(())
 }
@@ -174,10 +171,7 @@ fn write_at(region: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
     let to = within(region.span(), offset, bytes.len())?;
     fence(Ordering::Release);
     // SAFETY: the range is in bounds, and of a writable buffer that is borrowed here alone.
-    unsafe {
-        to.as_ptr()
-            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-    };
+    unsafe { to.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     Ok(())
 }
 

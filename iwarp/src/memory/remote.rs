@@ -19,20 +19,12 @@ impl RemoteBuffer {
     pub const LEN: usize = 20;
 
     /// No memory at all: the target of a zero-length Read or Write, which the peer does not check.
-    pub const EMPTY: Self = Self {
-        stag: Stag(1),
-        offset: 0,
-        len: 0,
-    };
+    pub const EMPTY: Self = Self { stag: Stag(1), offset: 0, len: 0 };
 
     /// The `len` bytes that start `start` bytes in.
     pub fn slice(self, start: u64, len: u64) -> Result<Self> {
         match (start.checked_add(len), self.offset.checked_add(start)) {
-            (Some(end), Some(offset)) if end <= self.len => Ok(Self {
-                offset,
-                len,
-                ..self
-            }),
+            (Some(end), Some(offset)) if end <= self.len => Ok(Self { offset, len, ..self }),
             _ => Err(Error::Invalid("the range lies outside the remote buffer")),
         }
     }
@@ -52,18 +44,11 @@ impl RemoteBuffer {
         if bytes.len() != Self::LEN {
             return Err(Error::Invalid("an encoded remote buffer is 20 bytes long"));
         }
-        Ok(Self {
-            stag: Stag(bytes.get_u32()),
-            offset: bytes.get_u64(),
-            len: bytes.get_u64(),
-        })
+        Ok(Self { stag: Stag(bytes.get_u32()), offset: bytes.get_u64(), len: bytes.get_u64() })
     }
 
     #[inline]
     pub(crate) fn address(self) -> Address {
-        Address {
-            stag: self.stag,
-            offset: self.offset,
-        }
+        Address { stag: self.stag, offset: self.offset }
     }
 }

@@ -160,12 +160,7 @@ impl Span<'_> {
 
     /// All of its allocation, and whether that may be written.
     pub(crate) fn allocation(&self) -> (NonNull<[u8]>, bool) {
-        let Allocation {
-            start,
-            len,
-            writable,
-            ..
-        } = *self.allocation;
+        let Allocation { start, len, writable, .. } = *self.allocation;
         (NonNull::slice_from_raw_parts(start, len), writable)
     }
 
@@ -186,11 +181,7 @@ impl Allocation {
         let mut bytes = vec![0_u8; len];
         let start = NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is not null");
         let views = (0..count).map(|_| AtomicUsize::new(0)).collect();
-        let slots = Slots {
-            size,
-            views,
-            free: Mutex::new((0..count).rev().collect()),
-        };
+        let slots = Slots { size, views, free: Mutex::new((0..count).rev().collect()) };
         Arc::new(Self {
             start,
             len,
@@ -208,18 +199,11 @@ impl Allocation {
         slots.views[slot].store(1, Ordering::Relaxed);
         // SAFETY: every slot lies within the allocation.
         let start = unsafe { self.start.add(slot * slots.size) };
-        Some(View {
-            start,
-            len: slots.size,
-            allocation: self.clone(),
-            slot,
-        })
+        Some(View { start, len: slots.size, allocation: self.clone(), slot })
     }
 
     pub(super) fn free_slots(&self) -> usize {
-        self.slots
-            .as_ref()
-            .map_or(0, |slots| slots.free.lock().len())
+        self.slots.as_ref().map_or(0, |slots| slots.free.lock().len())
     }
 
     #[inline]
@@ -230,9 +214,7 @@ impl Allocation {
     #[inline]
     fn deregister(&mut self) {
         while let Some(registry) = self.registries.get_mut().pop() {
-            registry
-                .upgrade()
-                .inspect(|registry| registry.forget(self.key()));
+            registry.upgrade().inspect(|registry| registry.forget(self.key()));
         }
     }
 }
@@ -249,10 +231,7 @@ impl Clone for View {
         if let Some(slots) = &self.allocation.slots {
             slots.views[self.slot].fetch_add(1, Ordering::Relaxed);
         }
-        Self {
-            allocation: self.allocation.clone(),
-            ..*self
-        }
+        Self { allocation: self.allocation.clone(), ..*self }
     }
 }
 

@@ -29,10 +29,7 @@ pub(super) struct Signals {
 impl Signals {
     pub(super) fn new() -> io::Result<Self> {
         let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self {
-            turns: AtomicU64::new(0),
-            wake,
-        })
+        Ok(Self { turns: AtomicU64::new(0), wake })
     }
 
     /// Sleeps until woken, `also` is readable or `timeout` passes. Gives whether it was woken.
@@ -49,14 +46,9 @@ impl Signals {
 pub(crate) fn spawn_helper<S: Driven>(reactor: &Arc<Reactor<S>>) -> io::Result<()> {
     if reactor.helper.is_some() {
         let reactor = reactor.clone();
-        std::thread::Builder::new()
-            .name("iwarp-helper".into())
-            .spawn(move || {
-                reactor
-                    .helper
-                    .as_ref()
-                    .inspect(|signals| reactor.help(signals));
-            })?;
+        std::thread::Builder::new().name("iwarp-helper".into()).spawn(move || {
+            reactor.helper.as_ref().inspect(|signals| reactor.help(signals));
+        })?;
     }
     Ok(())
 }

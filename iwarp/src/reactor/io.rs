@@ -50,21 +50,16 @@ impl Io {
         token: Token,
         interest: Interest,
     ) -> io::Result<()> {
-        self.registry
-            .register(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, interest)
+        self.registry.register(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, interest)
     }
 
     pub(crate) fn deregister(&self, fd: &impl AsFd) {
         // It fails only for a descriptor that was not registered, which is the aim.
-        _ = self
-            .registry
-            .deregister(&mut SourceFd(&fd.as_fd().as_raw_fd()));
+        _ = self.registry.deregister(&mut SourceFd(&fd.as_fd().as_raw_fd()));
     }
 
     pub(crate) fn now(&self) -> Instant {
-        self.clock
-            .as_ref()
-            .map_or_else(Instant::now, |clock| clock.now())
+        self.clock.as_ref().map_or_else(Instant::now, |clock| clock.now())
     }
 
     #[inline]
@@ -89,13 +84,9 @@ impl Io {
         self.alarm = Some(deadline);
         if self.clock.is_none() {
             // Zero would disarm it.
-            let delay = deadline
-                .saturating_duration_since(now)
-                .max(Duration::from_nanos(1));
-            let armed = self.timer.set(
-                Expiration::OneShot(delay.into()),
-                TimerSetTimeFlags::empty(),
-            );
+            let delay = deadline.saturating_duration_since(now).max(Duration::from_nanos(1));
+            let armed =
+                self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty());
             armed.expect("a timerfd takes any positive delay");
         }
     }

@@ -123,10 +123,7 @@ impl<S: Driven> Reactor<S> {
 
     #[inline]
     pub(crate) fn lock(&self) -> Locked<'_, S> {
-        Locked {
-            reactor: self,
-            inner: self.inner.lock(),
-        }
+        Locked { reactor: self, inner: self.inner.lock() }
     }
 
     /// Drives the state until `ready` gives something, or `timeout` has passed.

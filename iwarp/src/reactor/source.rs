@@ -16,9 +16,9 @@ impl<S: Driven> Reactor<S> {
         let mut locked = self.lock();
         let bell = match &mut locked.bell {
             Some(bell) => bell,
-            none => none.insert(EventFd::from_flags(
-                EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
-            )?),
+            none => {
+                none.insert(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?)
+            }
         };
         apply(&mut SourceFd(&bell.as_raw_fd()))?;
         // Results may be in hand already.

@@ -41,17 +41,11 @@ impl Acceptor {
     pub(crate) const TOKEN: Token = Token(usize::MAX >> 1);
 
     pub(super) fn new(ports: Vec<(Id, Arc<Rnic>)>, config: &Config) -> Self {
-        Self {
-            ports,
-            config: config.clone(),
-            readable: false,
-        }
+        Self { ports, config: config.clone(), readable: false }
     }
 
     pub(crate) fn register(&self, io: &Io) -> io::Result<()> {
-        self.ports
-            .iter()
-            .try_for_each(|(id, _)| io.register(id, Self::TOKEN, Interest::READABLE))
+        self.ports.iter().try_for_each(|(id, _)| io.register(id, Self::TOKEN, Interest::READABLE))
     }
 
     pub(crate) fn handle_event(&mut self) {
@@ -91,12 +85,7 @@ impl Acceptor {
                         continue;
                     }
                     let frame = frame(device, FrameKind::Request, event.terms);
-                    return Some(Request {
-                        peer,
-                        frame,
-                        id,
-                        device: device.clone(),
-                    });
+                    return Some(Request { peer, frame, id, device: device.clone() });
                 }
                 Some(Err(error)) => tracing::warn!("dropped a client: {error}"),
                 None if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL => {
@@ -118,20 +107,12 @@ impl Request {
     /// Makes an idle connection on `queue`.
     pub(crate) fn open(self, queue: &CompletionQueue, config: &Config) -> Result<Connection> {
         check(&self.device, config).map_err(Error::NoOffload)?;
-        open(
-            self.id,
-            &self.device,
-            Role::Responder(self.peer, self.frame),
-            queue,
-            config,
-        )
+        open(self.id, &self.device, Role::Responder(self.peer, self.frame), queue, config)
     }
 
     pub(crate) fn reject(mut self, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data).map_err(Error::NoOffload)?;
-        self.id
-            .reject(private_data)
-            .map_err(|cause| Error::io("sending the rejection", cause))
+        self.id.reject(private_data).map_err(|cause| Error::io("sending the rejection", cause))
     }
 }
 

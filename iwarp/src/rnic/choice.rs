@@ -44,11 +44,7 @@ pub(crate) fn dial(
         Ok((id, device, peer))
     };
     // For `Auto` the resolver's order of preference counts for more than the device.
-    let candidates = if config.backend == Backend::Auto {
-        1
-    } else {
-        peers.len()
-    };
+    let candidates = if config.backend == Backend::Auto { 1 } else { peers.len() };
     let (id, device, peer) = any(peers.iter().take(candidates).map(route))?.swap_remove(0);
     let connection = open(id, &device, Role::Initiator(peer), queue, config)?;
     Ok(connection.because(reason_for(&device, config)))
@@ -73,12 +69,8 @@ pub(crate) fn listen(
         local.set_port(address.port());
         let (mut id, device) = bind(library, local, config)?;
         let backlog = config.max_pending.try_into().unwrap_or(i32::MAX);
-        let failed = |cause| {
-            Error::io(
-                format_args!("listening on {local} through {}", device.name),
-                cause,
-            )
-        };
+        let failed =
+            |cause| Error::io(format_args!("listening on {local} through {}", device.name), cause);
         id.listen(backlog).map_err(failed)?;
         address.set_port(id.local_addr().map_or(0, |it| it.port()));
         Ok((id, device))
@@ -103,18 +95,9 @@ pub(super) fn check(device: &Rnic, config: &Config) -> Result<(), Reason> {
     }
     let shared = config.receive_queue.as_ref();
     first_setting([
-        (
-            !config.reconnect && !software,
-            "a ban on reconnecting in revision 1",
-        ),
-        (
-            shared.is_none() && config.receive_depth > limits.queue_depth,
-            "so deep a receive queue",
-        ),
-        (
-            shared.is_some() && limits.shared_receives == 0,
-            "a shared receive queue",
-        ),
+        (!config.reconnect && !software, "a ban on reconnecting in revision 1"),
+        (shared.is_none() && config.receive_depth > limits.queue_depth, "so deep a receive queue"),
+        (shared.is_some() && limits.shared_receives == 0, "a shared receive queue"),
         (
             shared.is_some_and(|it| it.depth() > limits.shared_receives),
             "so deep a shared receive queue",
@@ -153,27 +136,15 @@ fn check_settings(config: &Config) -> Result<(), Reason> {
     #[cfg(feature = "pcap")]
     first_setting([(config.tap.is_some(), "a pcap tap")])?;
     first_setting([
-        (
-            config.backend == Backend::Tcp,
-            "the choice of the TCP back end",
-        ),
+        (config.backend == Backend::Tcp, "the choice of the TCP back end"),
         (asked.mpa.markers, "a request for markers"),
         (!asked.mpa.crc, "turning CRCs off"),
         (asked.mpa.revision != usual.mpa.revision, "MPA revision 1"),
         (asked.mpa.rtr != usual.mpa.rtr, "a choice of RTR"),
-        (
-            !asked.mpa.negotiate_reads,
-            "leaving IRD and ORD unnegotiated",
-        ),
-        (
-            !policy.is::<Tolerant>(),
-            "a startup policy other than the default",
-        ),
+        (!asked.mpa.negotiate_reads, "leaving IRD and ORD unnegotiated"),
+        (!policy.is::<Tolerant>(), "a startup policy other than the default"),
         (patient, "a receive timeout"),
-        (
-            config.peer_timeout != Config::PEER_TIMEOUT,
-            "a peer timeout",
-        ),
+        (config.peer_timeout != Config::PEER_TIMEOUT, "a peer timeout"),
     ])
 }
 
@@ -199,10 +170,7 @@ fn bind(
     let attempt = || Id::bind(library, with_port(address)?);
     let mut bound = attempt();
     for _ in 1..PORT_ATTEMPTS {
-        if address.port() == 0
-            && bound
-                .as_ref()
-                .is_err_and(|it| it.kind() == ErrorKind::AddrInUse)
+        if address.port() == 0 && bound.as_ref().is_err_and(|it| it.kind() == ErrorKind::AddrInUse)
         {
             bound = attempt();
         }

@@ -59,10 +59,7 @@ impl Id {
         by_errno(unsafe {
             (library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), RDMA_PS_TCP)
         })?;
-        let id = Self {
-            raw: created(raw)?,
-            channel,
-        };
+        let id = Self { raw: created(raw)?, channel };
         // SAFETY: the identifier is live, and the address lasts for the call.
         by_errno(unsafe {
             (library.rdma_bind_addr)(raw, SockAddr::from(address).as_ptr().cast())
@@ -104,12 +101,7 @@ impl Id {
         let (resolve, peer) = (self.library().rdma_resolve_addr, SockAddr::from(peer));
         // SAFETY: the identifier is live and already has its source. The address lasts for the call.
         by_errno(unsafe {
-            resolve(
-                self.as_ptr(),
-                ptr::null(),
-                peer.as_ptr().cast(),
-                millis(timeout),
-            )
+            resolve(self.as_ptr(), ptr::null(), peer.as_ptr().cast(), millis(timeout))
         })
     }
 
@@ -247,10 +239,7 @@ impl Terms {
 }
 
 fn short_len(bytes: &[u8]) -> io::Result<u8> {
-    bytes
-        .len()
-        .try_into()
-        .map_err(|_| io::ErrorKind::InvalidInput.into())
+    bytes.len().try_into().map_err(|_| io::ErrorKind::InvalidInput.into())
 }
 
 fn millis(duration: Duration) -> c_int {

@@ -62,22 +62,15 @@ impl Rnic {
         // SAFETY: an open context has a device, whose name ends in a zero.
         let (transport, name) = unsafe {
             let device = &*(*context.as_ptr()).device;
-            (
-                device.transport_type,
-                CStr::from_ptr(device.name.as_ptr())
-                    .to_string_lossy()
-                    .into(),
-            )
+            (device.transport_type, CStr::from_ptr(device.name.as_ptr()).to_string_lossy().into())
         };
         if transport != IBV_TRANSPORT_IWARP {
             return Err(Reason::NotIwarp(name));
         }
         let mut open = OPEN.lock();
         open.retain(|device| device.strong_count() > 0);
-        if let Some(device) = open
-            .iter()
-            .filter_map(Weak::upgrade)
-            .find(|it| it.context() == context.as_ptr())
+        if let Some(device) =
+            open.iter().filter_map(Weak::upgrade).find(|it| it.context() == context.as_ptr())
         {
             return Ok(device);
         }
@@ -144,11 +137,7 @@ impl Rnic {
         let count = |value: c_int| usize::try_from(value).unwrap_or(0);
         let depth = |value: c_int| value.clamp(0, u8::MAX.into()) as u16;
         let shared = it.max_srq > 0 && it.max_srq_sge > 0;
-        let pieces = if shared {
-            it.max_sge.min(it.max_srq_sge)
-        } else {
-            it.max_sge
-        };
+        let pieces = if shared { it.max_sge.min(it.max_srq_sge) } else { it.max_sge };
         let device = Self {
             library,
             ops,
@@ -157,11 +146,7 @@ impl Rnic {
             limits: Limits {
                 connections: count(it.max_qp),
                 queue_depth: count(it.max_qp_wr.min(it.max_cqe / 2)),
-                shared_receives: if shared {
-                    count(it.max_srq_wr.min(it.max_cqe / 2))
-                } else {
-                    0
-                },
+                shared_receives: if shared { count(it.max_srq_wr.min(it.max_cqe / 2)) } else { 0 },
                 registrations: count(it.max_mr),
                 ird: depth(it.max_qp_rd_atom),
                 ord: depth(it.max_qp_init_rd_atom),
@@ -212,9 +197,9 @@ impl Rnic {
                 // Queues are made too large to overflow, so their errors are the device's too.
                 kind @ (IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR) => {
                     let what = self.library.event_name(kind);
-                    _ = self.failure.set(Error::Device(
-                        format!("{} failed: {what}", self.name).into(),
-                    ));
+                    _ = self
+                        .failure
+                        .set(Error::Device(format!("{} failed: {what}", self.name).into()));
                     _ = self.alarm.write(1);
                 }
                 _ => {}

@@ -138,11 +138,7 @@ impl Domain {
     /// No bytes. siw wants a piece even so, and does not look at its key. Cards would.
     pub(super) fn nothing(&self) -> Pieces {
         match self.pd.device.driver {
-            Driver::Siw => Pieces::one(ibv_sge {
-                addr: 0,
-                length: 0,
-                lkey: 1,
-            }),
+            Driver::Siw => Pieces::one(ibv_sge { addr: 0, length: 0, lkey: 1 }),
             _ => Pieces::default(),
         }
     }
@@ -182,11 +178,7 @@ impl Domain {
             }
             pieces.list.push(piece(span.bytes(), key.lkey));
         }
-        Ok(Some(if pieces.list.is_empty() {
-            self.nothing()
-        } else {
-            pieces
-        }))
+        Ok(Some(if pieces.list.is_empty() { self.nothing() } else { pieces }))
     }
 
     fn through(&self, stand_in: Buffer) -> Result<Pieces> {
@@ -216,10 +208,7 @@ impl Domain {
             Err(error) if writable && is_unpinnable(&error) => register(false),
             result => result,
         }?;
-        self.registrations
-            .0
-            .lock()
-            .insert(span.key(), (registration, key));
+        self.registrations.0.lock().insert(span.key(), (registration, key));
         span.tell_when_freed(Arc::<Registrations>::downgrade(&self.registrations));
         Ok(key)
     }
@@ -229,16 +218,12 @@ impl Domain {
         if len > Payload::MAX_COPIED {
             return Buffer::zeroed(len);
         }
-        let mut buffer = self
-            .pools
-            .iter()
-            .find_map(Pool::take_dirty)
-            .unwrap_or_else(|| {
-                let pool = Pool::new(POOL_BUFFERS << self.pools.len(), Payload::MAX_COPIED);
-                let buffer = pool.take_dirty().expect("a new pool is full");
-                self.pools.push(pool);
-                buffer
-            });
+        let mut buffer = self.pools.iter().find_map(Pool::take_dirty).unwrap_or_else(|| {
+            let pool = Pool::new(POOL_BUFFERS << self.pools.len(), Payload::MAX_COPIED);
+            let buffer = pool.take_dirty().expect("a new pool is full");
+            self.pools.push(pool);
+            buffer
+        });
         buffer.set_len(len);
         buffer
     }
@@ -255,11 +240,7 @@ impl Pieces {
     /// The list as a work request has it. cxgb4 reads the first piece even of an empty one.
     #[inline]
     pub(super) fn as_raw(&self) -> (*const ibv_sge, i32) {
-        static NONE: ibv_sge = ibv_sge {
-            addr: 0,
-            length: 0,
-            lkey: 0,
-        };
+        static NONE: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
         match self.list.len() {
             0 => (&raw const NONE, 0),
             len => (self.list.as_ptr(), len as i32),

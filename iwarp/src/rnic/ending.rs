@@ -25,16 +25,8 @@ impl RnicLink {
             true => Error::Cut(Wait::Response),
             false => failure::lost(self.startup.peer, std::io::ErrorKind::BrokenPipe.into()),
         });
-        let reported = device
-            .error_event(number)
-            .map(|event| failure::of_event(event, &device));
-        self.error = self
-            .error
-            .take()
-            .or(device.failure())
-            .or(reported)
-            .or(cause)
-            .or(unfinished);
+        let reported = device.error_event(number).map(|event| failure::of_event(event, &device));
+        self.error = self.error.take().or(device.failure()).or(reported).or(cause).or(unfinished);
         (self.phase, self.deadline) = (Phase::Over, None);
         if let Some(wire) = self.wire.take() {
             // Closing alone would leave them registered if a forked child still shared them.
@@ -55,10 +47,7 @@ impl RnicLink {
             cx.complete(work.id, work.operation.kind(), result(), work.buffer, true);
         }
         let shared = self.shared.take();
-        let spoilt = self
-            .spoilt
-            .drain(..)
-            .filter_map(|key| shared.as_ref()?.take(key));
+        let spoilt = self.spoilt.drain(..).filter_map(|key| shared.as_ref()?.take(key));
         for (id, mut memory) in receives.chain(spoilt) {
             memory.set_len(0);
             cx.complete(id, Kind::Receive, result(), memory, true);
@@ -88,8 +77,7 @@ impl RnicLink {
             (self.phase, self.deadline) = (Phase::Disconnecting, None);
         }
         if self.phase.is_connected() {
-            self.deadline
-                .get_or_insert_with(|| cx.io.now() + self.close_timeout);
+            self.deadline.get_or_insert_with(|| cx.io.now() + self.close_timeout);
         }
     }
 }

@@ -24,11 +24,7 @@ pub(super) fn of_completion(
     peer: SocketAddr,
 ) -> Option<Error> {
     let terminated = |error_type| {
-        Error::Terminated(Arc::new(Terminate::new(TerminateCode::new(
-            0,
-            error_type,
-            UNSPECIFIED,
-        ))))
+        Error::Terminated(Arc::new(Terminate::new(TerminateCode::new(0, error_type, UNSPECIFIED))))
     };
     Some(match (done.status, room) {
         (IBV_WC_WR_FLUSH_ERR, _) => return None,
@@ -50,11 +46,7 @@ pub(super) fn of_completion(
         (status, _) => {
             let (status, detail) = (device.library.status_name(status), done.vendor_err);
             Error::Device(
-                format!(
-                    "{} reports: {status} (vendor code {detail:#x})",
-                    device.name
-                )
-                .into(),
+                format!("{} reports: {status} (vendor code {detail:#x})", device.name).into(),
             )
         }
     })

@@ -71,19 +71,15 @@ const SYSFS: &str = "/sys/class/infiniband";
 pub fn devices() -> Result<Vec<Device>> {
     refresh();
     let known = KNOWN.read().clone();
-    let mut devices: Vec<_> = known
-        .into_iter()
-        .map(|(name, kind)| Device::unopened(name, kind))
-        .collect();
+    let mut devices: Vec<_> =
+        known.into_iter().map(|(name, kind)| Device::unopened(name, kind)).collect();
     if devices.is_empty() {
         return Ok(devices);
     }
     let library = match Library::load() {
         Ok(library) => library,
         Err(reason) => {
-            devices
-                .iter_mut()
-                .for_each(|it| it.passed_over = Some(reason.clone()));
+            devices.iter_mut().for_each(|it| it.passed_over = Some(reason.clone()));
             return Ok(devices);
         }
     };
@@ -99,9 +95,7 @@ pub fn devices() -> Result<Vec<Device>> {
         if let Some(device) = devices.iter_mut().find(|device| device.name == name) {
             device.addresses.push(address.ip());
             device.details = details;
-            device
-                .passed_over
-                .take_if(|_| device.kind == DeviceKind::Iwarp);
+            device.passed_over.take_if(|_| device.kind == DeviceKind::Iwarp);
         }
     }
     Ok(devices)
@@ -114,13 +108,7 @@ impl Device {
             DeviceKind::SoftwareIwarp => Reason::Software(name.clone()),
             DeviceKind::Other => Reason::NotIwarp(name.clone()),
         };
-        Self {
-            name,
-            kind,
-            addresses: Vec::new(),
-            details: None,
-            passed_over: Some(reason),
-        }
+        Self { name, kind, addresses: Vec::new(), details: None, passed_over: Some(reason) }
     }
 }
 
@@ -165,22 +153,15 @@ fn scan(class: &Path) -> Known {
         let says = |file, text| {
             fs::read_to_string(entry.path().join(file)).is_ok_and(|it| it.contains(text))
         };
-        let kind = match (
-            says("node_type", "RNIC"),
-            says("node_desc", "Software iWARP"),
-        ) {
+        let kind = match (says("node_type", "RNIC"), says("node_desc", "Software iWARP")) {
             (true, false) => DeviceKind::Iwarp,
             (true, true) => DeviceKind::SoftwareIwarp,
             (false, _) => DeviceKind::Other,
         };
         (Arc::from(entry.file_name().to_string_lossy()), kind)
     };
-    let mut found: Known = fs::read_dir(class)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(describe)
-        .collect();
+    let mut found: Known =
+        fs::read_dir(class).into_iter().flatten().flatten().map(describe).collect();
     found.sort_by(|a, b| a.0.cmp(&b.0));
     found
 }

@@ -94,10 +94,7 @@ impl Remains {
         let id = &mut self.wire.qp.id;
         while let Ok(None) = id.next_event() {
             // A signal only cuts the sleep short.
-            _ = poll(
-                &mut [PollFd::new(id.as_fd(), PollFlags::POLLIN)],
-                PollTimeout::NONE,
-            );
+            _ = poll(&mut [PollFd::new(id.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
         }
     }
 }

@@ -109,10 +109,7 @@ pub(super) fn open(
         .map(|it| it.on_device(queue, |depth| SharedReceives::new(device, depth)))
         .transpose()?;
     let (srq, receives) = shared.as_ref().map(SharedReceives::queue).unzip();
-    let sends = config
-        .send_depth
-        .max(MIN_DEPTH)
-        .min(device.limits.queue_depth);
+    let sends = config.send_depth.max(MIN_DEPTH).min(device.limits.queue_depth);
     let receives = receives.unwrap_or(config.receive_depth).max(1);
     let local = id.local_addr();
     let domain = Domain::new(device)?;
@@ -122,19 +119,14 @@ pub(super) fn open(
         (device.register(cx.io))
             .and_then(|()| cx.io.register(&qp.cq, cx.token, Interest::READABLE))
             .and_then(|()| {
-                cx.io
-                    .register(&qp.id, Token(cx.token.0 | EVENTS_BIT), Interest::READABLE)
+                cx.io.register(&qp.id, Token(cx.token.0 | EVENTS_BIT), Interest::READABLE)
             })
             .map_err(|cause| Error::io("setting up a connection", cause))?;
         Ok(Box::new(RnicLink {
             wire: Some(Wire { qp, domain }),
             sends: Sends::new(sends),
             receives: Receives::default(),
-            receive_depth: if shared.is_some() {
-                0
-            } else {
-                config.receive_depth
-            },
+            receive_depth: if shared.is_some() { 0 } else { config.receive_depth },
             shared,
             spoilt: Vec::new(),
             regions: Regions::default(),
@@ -266,10 +258,7 @@ impl Link for RnicLink {
             }
             _ => self.refusal(),
         };
-        Err(PostError {
-            error,
-            memory: work.buffer,
-        })
+        Err(PostError { error, memory: work.buffer })
     }
 
     #[inline]
@@ -297,22 +286,15 @@ impl Link for RnicLink {
             (Some(_), Some(_)) => Error::Unsupported("a choice of tagged offset"),
             (None, _) => self.refusal(),
         };
-        Err(PostError {
-            error,
-            memory: region,
-        })
+        Err(PostError { error, memory: region })
     }
 
     fn revoke(&mut self, stag: Stag) -> Option<Region> {
         if self.sends.reads_into(stag) {
             self.fail(Refusal::Sink(AccessError::InvalidStag).into());
         }
-        let live = self
-            .wire
-            .as_ref()
-            .filter(|_| !matches!(self.phase, Phase::Idle));
-        self.regions
-            .revoke(stag, live.map(|wire| wire.domain.pd.device.driver))
+        let live = self.wire.as_ref().filter(|_| !matches!(self.phase, Phase::Idle));
+        self.regions.revoke(stag, live.map(|wire| wire.domain.pd.device.driver))
     }
 
     fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()> {
@@ -345,10 +327,7 @@ impl Link for RnicLink {
     fn handle_event(&mut self, event: &mio::event::Event) {
         let token = event.token().0;
         if token & KEY_BITS == DEVICE_KEY {
-            if let Some(error) = self
-                .wire
-                .as_ref()
-                .and_then(|wire| wire.domain.pd.device.failure())
+            if let Some(error) = self.wire.as_ref().and_then(|wire| wire.domain.pd.device.failure())
             {
                 self.fail(error);
             }
@@ -399,10 +378,7 @@ impl Link for RnicLink {
         if let (Some(wire), Phase::Open, None, false) =
             (&self.wire, &self.phase, &self.error, self.stopped)
         {
-            match self
-                .sends
-                .flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into())
-            {
+            match self.sends.flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into()) {
                 Ok(calls) => self.counters.transmits += calls,
                 Err(cause) => {
                     tracing::debug!(connection = %cx.id, %cause, "the device refused a post");
@@ -417,12 +393,7 @@ impl Link for RnicLink {
         if self.closing || self.stopped || self.error.is_some() || self.wire.is_none() {
             self.wind_down(cx);
         }
-        let Attention {
-            events,
-            armed,
-            more,
-            ..
-        } = self.attention;
+        let Attention { events, armed, more, .. } = self.attention;
         Status {
             state: match self.error {
                 Some(_) => State::Failed,
@@ -464,16 +435,8 @@ impl Link for RnicLink {
     fn surrender(&mut self) -> Belongings {
         self.wire = None;
         // SAFETY: the queue pair went with the wire.
-        let (work, receives) = unsafe {
-            (
-                self.sends.drain().collect(),
-                self.receives.drain().collect(),
-            )
-        };
-        Belongings {
-            work,
-            receives,
-            regions: self.regions.drain(),
-        }
+        let (work, receives) =
+            unsafe { (self.sends.drain().collect(), self.receives.drain().collect()) };
+        Belongings { work, receives, regions: self.regions.drain() }
     }
 }

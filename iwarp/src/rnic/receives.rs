@@ -54,11 +54,7 @@ impl Receives {
         wire: Option<&mut Wire>,
     ) -> Result<std::io::Result<()>, PostError> {
         let Some(wire) = wire else {
-            self.0.push_back(Receive {
-                id,
-                pieces: Pieces::default(),
-                memory,
-            });
+            self.0.push_back(Receive { id, pieces: Pieces::default(), memory });
             return Ok(Ok(()));
         };
         let receive = Receive::new(id, memory, &mut wire.domain)?;
@@ -95,12 +91,7 @@ impl SharedReceives {
         let domain = Domain::new(device)?;
         let srq = Srq::new(&domain.pd, depth)
             .map_err(|cause| starved("creating a shared receive queue", cause))?;
-        Ok(Self(Arc::new(Mutex::new(Shared {
-            srq,
-            domain,
-            posted: Slab::new(),
-            depth,
-        }))))
+        Ok(Self(Arc::new(Mutex::new(Shared { srq, domain, posted: Slab::new(), depth }))))
     }
 
     pub(crate) fn is_on(&self, device: &str) -> bool {
@@ -110,10 +101,7 @@ impl SharedReceives {
     pub(crate) fn post(&self, id: u64, memory: Memory) -> Result<(), PostError> {
         let shared = &mut *self.0.lock();
         if shared.posted.len() >= shared.depth {
-            return Err(PostError {
-                error: Error::QueueFull,
-                memory,
-            });
+            return Err(PostError { error: Error::QueueFull, memory });
         }
         let receive = Receive::new(id, memory, &mut shared.domain)?;
         shared.post(receive)
@@ -127,10 +115,7 @@ impl SharedReceives {
         };
         let Shared { srq, posted, .. } = shared.into_inner();
         drop(Arc::into_inner(srq).expect("a connection destroys its queue pair before it lets go"));
-        posted
-            .into_iter()
-            .map(|(_, receive)| (receive.id, receive.memory))
-            .collect()
+        posted.into_iter().map(|(_, receive)| (receive.id, receive.memory)).collect()
     }
 
     /// The device's queue, and its depth.
@@ -140,11 +125,7 @@ impl SharedReceives {
     }
 
     pub(super) fn capacity(&self, key: usize) -> usize {
-        self.0
-            .lock()
-            .posted
-            .get(key)
-            .map_or(0, |receive| receive.memory.len())
+        self.0.lock().posted.get(key).map_or(0, |receive| receive.memory.len())
     }
 
     #[inline]
@@ -191,12 +172,7 @@ impl Receive {
     #[inline]
     fn encode(&self, tag: Tag) -> ibv_recv_wr {
         let (sg_list, num_sge) = self.pieces.as_raw();
-        ibv_recv_wr {
-            wr_id: tag.into(),
-            sg_list,
-            num_sge,
-            ..Default::default()
-        }
+        ibv_recv_wr { wr_id: tag.into(), sg_list, num_sge, ..Default::default() }
     }
 
     #[inline]
@@ -217,12 +193,6 @@ impl Receive {
             invalidated: value(IBV_WC_WITH_INV).map(Stag),
             immediate,
         };
-        cx.complete(
-            self.id,
-            Kind::Receive,
-            Ok(Outcome::Received(received)),
-            self.memory,
-            true,
-        );
+        cx.complete(self.id, Kind::Receive, Ok(Outcome::Received(received)), self.memory, true);
     }
 }

@@ -46,9 +46,7 @@ impl Regions {
     ) -> Result<RemoteBuffer, PostError<Region>> {
         let len = region.bytes().len();
         let filler = (len == 0).then(|| Buffer::zeroed(1));
-        let bytes = filler
-            .as_ref()
-            .map_or(region.bytes(), |it| it.span().bytes());
+        let bytes = filler.as_ref().map_or(region.bytes(), |it| it.span().bytes());
         let rights = flag(access.contains(Access::READ), IBV_ACCESS_REMOTE_READ)
             | flag(access.contains(Access::WRITE), IBV_ACCESS_REMOTE_WRITE)
             | flag(access.contains(Access::ATOMIC), IBV_ACCESS_REMOTE_ATOMIC)
@@ -61,10 +59,7 @@ impl Regions {
         {
             Ok(registration) => registration,
             Err(error) => {
-                return Err(PostError {
-                    error,
-                    memory: region,
-                });
+                return Err(PostError { error, memory: region });
             }
         };
         let remote = RemoteBuffer {
@@ -72,13 +67,8 @@ impl Regions {
             offset: bytes.addr().get() as u64,
             len: len as u64,
         };
-        let entry = Entry {
-            registration: Some(registration),
-            _filler: filler,
-            region,
-            remote,
-            access,
-        };
+        let entry =
+            Entry { registration: Some(registration), _filler: filler, region, remote, access };
         self.0.insert(remote.stag, entry);
         Ok(remote)
     }
@@ -94,50 +84,29 @@ impl Regions {
     }
 
     pub(super) fn region(&mut self, stag: Stag) -> &mut Region {
-        &mut self
-            .0
-            .get_mut(&stag)
-            .expect("a region outlives its handle")
-            .region
+        &mut self.0.get_mut(&stag).expect("a region outlives its handle").region
     }
 
     /// Where a Read of `len` bytes into an exposed region goes.
     #[inline]
     pub(super) fn sink(&self, sink: Address, len: u32) -> Result<ibv_sge, AccessError> {
         let entry = self.0.get(&sink.stag).ok_or(AccessError::InvalidStag)?;
-        let lkey = entry
-            .registration
-            .as_ref()
-            .ok_or(AccessError::InvalidStag)?
-            .lkey;
+        let lkey = entry.registration.as_ref().ok_or(AccessError::InvalidStag)?.lkey;
         if !entry.access.contains(Access::WRITE) {
             return Err(AccessError::Rights);
         }
-        ddp::locate(
-            (entry.remote.offset, entry.remote.len as usize),
-            sink.offset,
-            len as usize,
-        )?;
-        Ok(ibv_sge {
-            addr: sink.offset,
-            length: len,
-            lkey,
-        })
+        ddp::locate((entry.remote.offset, entry.remote.len as usize), sink.offset, len as usize)?;
+        Ok(ibv_sge { addr: sink.offset, length: len, lkey })
     }
 
     /// Ends the device's access to every region. They stay until they are revoked.
     pub(super) fn deregister(&mut self) {
-        self.0
-            .values_mut()
-            .for_each(|entry| entry.registration = None);
+        self.0.values_mut().for_each(|entry| entry.registration = None);
     }
 
     pub(super) fn drain(&mut self) -> Vec<(RemoteBuffer, Region, Access)> {
         self.deregister();
-        self.0
-            .drain()
-            .map(|(_, it)| (it.remote, it.region, it.access))
-            .collect()
+        self.0.drain().map(|(_, it)| (it.remote, it.region, it.access)).collect()
     }
 }
 

@@ -70,17 +70,13 @@ impl Sends {
     }
 
     pub(super) fn has_requests(&self) -> bool {
-        self.entries
-            .iter()
-            .any(|entry| entry.work.operation.is_request())
+        self.entries.iter().any(|entry| entry.work.operation.is_request())
     }
 
     /// Whether an unfinished Read has the region `stag` for its sink.
     pub(super) fn reads_into(&self, stag: Stag) -> bool {
-        let unanswered = self
-            .entries
-            .iter()
-            .skip(self.answered.saturating_sub(self.first) as usize);
+        let unanswered =
+            self.entries.iter().skip(self.answered.saturating_sub(self.first) as usize);
         let mut operations = unanswered.map(|entry| entry.work.operation);
         operations.any(|it| matches!(it, Operation::ReadInto { sink, .. } if sink.stag == stag))
     }
@@ -95,17 +91,10 @@ impl Sends {
     ) -> Result<(), crate::PostError> {
         match locate(&work, wire, regions) {
             Ok((pieces, inline)) => {
-                self.entries.push_back(Entry {
-                    pieces,
-                    inline,
-                    work,
-                });
+                self.entries.push_back(Entry { pieces, inline, work });
                 Ok(())
             }
-            Err(error) => Err(crate::PostError {
-                error,
-                memory: work.buffer,
-            }),
+            Err(error) => Err(crate::PostError { error, memory: work.buffer }),
         }
     }
 
@@ -175,9 +164,7 @@ impl Sends {
     #[inline]
     pub(super) fn complete(&mut self, sequence: u64, cx: &mut Context<'_>) -> u64 {
         // An earlier entry may have left on the word of a later one.
-        let entry = sequence
-            .checked_sub(self.first)
-            .and_then(|at| self.entries.get(at as usize));
+        let entry = sequence.checked_sub(self.first).and_then(|at| self.entries.get(at as usize));
         if entry.is_some_and(|entry| entry.work.operation.is_request()) {
             self.answered = sequence + 1;
             self.requests -= 1;
@@ -185,12 +172,7 @@ impl Sends {
         self.sent = self.sent.max(sequence + 1);
         let before = self.first;
         while let Some(entry) = self.entries.pop_front_if(|entry| {
-            self.first
-                < if entry.work.operation.is_request() {
-                    self.answered
-                } else {
-                    self.sent
-                }
+            self.first < if entry.work.operation.is_request() { self.answered } else { self.sent }
         }) {
             self.first += 1;
             self.posted -= 1;
@@ -200,13 +182,7 @@ impl Sends {
                 _ => (Outcome::Done, 0),
             };
             let work = entry.finish(placed);
-            cx.complete(
-                work.id,
-                work.operation.kind(),
-                Ok(outcome),
-                work.buffer,
-                work.signalled,
-            );
+            cx.complete(work.id, work.operation.kind(), Ok(outcome), work.buffer, work.signalled);
         }
         self.first - before
     }
@@ -242,9 +218,9 @@ fn locate(
     let fits =
         |remote: Address, len: u32| remote.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
     let pieces = match work.operation {
-        Operation::Send {
-            invalidate: None, ..
-        } => return payload(memory, domain, wire.qp.max_inline),
+        Operation::Send { invalidate: None, .. } => {
+            return payload(memory, domain, wire.qp.max_inline);
+        }
         // siw fails a Send with Invalidate that is inline.
         Operation::Send { .. } => domain.source(memory)?,
         Operation::Write(to) => {
@@ -265,25 +241,15 @@ fn locate(
             let whole = matches!(
                 atomic,
                 Atomic::FetchAdd { mask: 0, .. }
-                    | Atomic::CompareSwap {
-                        compare_mask: u64::MAX,
-                        swap_mask: u64::MAX,
-                        ..
-                    }
+                    | Atomic::CompareSwap { compare_mask: u64::MAX, swap_mask: u64::MAX, .. }
             );
             require(domain.pd.device.capabilities.atomics, "atomics")?;
             require(whole, "masked atomics")?;
             domain.room(size_of::<u64>())?
         }
         Operation::Immediate { data, .. } => {
-            require(
-                domain.pd.device.capabilities.immediate_data,
-                "Immediate Data",
-            )?;
-            require(
-                data <= u32::MAX.into(),
-                "Immediate Data of more than 32 bits",
-            )?;
+            require(domain.pd.device.capabilities.immediate_data, "Immediate Data")?;
+            require(data <= u32::MAX.into(), "Immediate Data of more than 32 bits")?;
             domain.nothing()
         }
     };
@@ -304,20 +270,13 @@ fn payload(memory: &Memory, domain: &mut Domain, max_inline: usize) -> Result<(P
 #[inline]
 fn encode(operation: Operation, pieces: &Pieces) -> ibv_send_wr {
     let (sg_list, num_sge) = pieces.as_raw();
-    let mut raw = ibv_send_wr {
-        sg_list,
-        num_sge,
-        ..Default::default()
-    };
+    let mut raw = ibv_send_wr { sg_list, num_sge, ..Default::default() };
     let mut aim = |opcode, remote: Address| {
         (raw.opcode, raw.remote_addr) = (opcode, remote.offset);
         raw.set_rkey(remote.stag.0);
     };
     match operation {
-        Operation::Send {
-            solicited,
-            invalidate,
-        } => {
+        Operation::Send { solicited, invalidate } => {
             raw.send_flags = flag(solicited, IBV_SEND_SOLICITED);
             raw.opcode = IBV_WR_SEND;
             if let Some(Stag(stag)) = invalidate {

@@ -72,10 +72,7 @@ pub(super) struct Startup {
 
 impl Phase {
     pub(super) fn is_connected(&self) -> bool {
-        matches!(
-            self,
-            Self::Held | Self::Opening | Self::Open | Self::Disconnecting
-        )
+        matches!(self, Self::Held | Self::Opening | Self::Open | Self::Disconnecting)
     }
 
     #[inline]
@@ -142,11 +139,7 @@ impl Startup {
     }
 
     fn terms(&self, private_data: Bytes, ord: u16) -> Terms {
-        Terms {
-            private_data,
-            responder_resources: self.ird as u8,
-            initiator_depth: ord as u8,
-        }
+        Terms { private_data, responder_resources: self.ird as u8, initiator_depth: ord as u8 }
     }
 }
 
@@ -221,9 +214,8 @@ impl RnicLink {
                 self.probe_peer(false, now);
             }
             _ if closing => self.fail(Error::TimedOut(Wait::Close)),
-            _ => self.fail(Error::Device(
-                "the device stopped taking work, and gave no reason".into(),
-            )),
+            _ => self
+                .fail(Error::Device("the device stopped taking work, and gave no reason".into())),
         }
     }
 
@@ -255,11 +247,7 @@ impl RnicLink {
                 // There must be room for an RTR.
                 let ord = startup.ord.max(1);
                 startup.limits.1 = ord;
-                match wire
-                    .qp
-                    .id
-                    .connect(&startup.terms(private_data.clone(), ord))
-                {
+                match wire.qp.id.connect(&startup.terms(private_data.clone(), ord)) {
                     Ok(()) => return self.phase = Phase::Connecting,
                     Err(cause) => Some(self.unreachable(cause)),
                 }
@@ -281,10 +269,7 @@ impl RnicLink {
                     ..frame(&device, FrameKind::Reply, event.terms)
                 };
                 startup.peer_frame = Some(reply.clone());
-                Some(Error::Rejected(Arc::new(Rejection {
-                    reply,
-                    stream: None.into(),
-                })))
+                Some(Error::Rejected(Arc::new(Rejection { reply, stream: None.into() })))
             }
             (
                 RDMA_CM_EVENT_ADDR_ERROR
@@ -320,20 +305,13 @@ impl RnicLink {
 
     /// Sends the opening Read or a nudge, and sets the time of the next nudge.
     fn probe_peer(&mut self, read: bool, now: Instant) {
-        if self
-            .wire
-            .as_ref()
-            .is_some_and(|wire| self.sends.probe(wire, read).is_err())
-        {
+        if self.wire.as_ref().is_some_and(|wire| self.sends.probe(wire, read).is_err()) {
             return self.stop();
         }
         let Startup { nudge, nudges, .. } = self.startup;
         if matches!(self.phase, Phase::Opening) && nudges < nudge.count {
-            self.deadline = now.checked_add(
-                nudge
-                    .delay
-                    .saturating_mul(2_u32.saturating_pow(nudges.into())),
-            );
+            self.deadline =
+                now.checked_add(nudge.delay.saturating_mul(2_u32.saturating_pow(nudges.into())));
         }
     }
 
@@ -370,10 +348,7 @@ pub(super) fn check_private_data(private_data: &[u8]) -> Result<(), Reason> {
 
 /// As much of the peer's startup frame as an event tells.
 pub(super) fn frame(device: &Rnic, kind: FrameKind, terms: Terms) -> Frame {
-    let (depth, resources) = (
-        terms.initiator_depth.into(),
-        terms.responder_resources.into(),
-    );
+    let (depth, resources) = (terms.initiator_depth.into(), terms.responder_resources.into());
     // Other drivers give no numbers, or their own. Their cards keep to the peer's unaided.
     let peer = match (device.driver, kind) {
         (Driver::Siw, FrameKind::Reply) => Some((resources, depth)),

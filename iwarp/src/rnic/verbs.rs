@@ -81,10 +81,7 @@ impl Pd {
     pub(super) fn new(device: &Arc<Rnic>) -> io::Result<Arc<Self>> {
         // SAFETY: the device is open.
         let raw = created(unsafe { (device.library.ibv_alloc_pd)(device.context()) })?;
-        Ok(Arc::new(Self {
-            raw,
-            device: device.clone(),
-        }))
+        Ok(Arc::new(Self { raw, device: device.clone() }))
     }
 
     /// # Safety
@@ -99,21 +96,11 @@ impl Pd {
         let register = self.device.library.ibv_reg_mr;
         // SAFETY: the domain is live, and the caller vouches for the memory.
         let raw = created(unsafe {
-            register(
-                self.raw.as_ptr(),
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                access,
-            )
+            register(self.raw.as_ptr(), bytes.as_ptr().cast(), bytes.len(), access)
         })?;
         // SAFETY: it was just made.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
-        Ok(Mr {
-            raw,
-            lkey,
-            rkey,
-            pd: self.clone(),
-        })
+        Ok(Mr { raw, lkey, rkey, pd: self.clone() })
     }
 }
 
@@ -220,10 +207,7 @@ impl Srq {
         let raw = created(unsafe {
             (pd.device.library.ibv_create_srq)(pd.raw.as_ptr(), &mut attributes)
         })?;
-        Ok(Arc::new(Self {
-            raw,
-            pd: pd.clone(),
-        }))
+        Ok(Arc::new(Self { raw, pd: pd.clone() }))
     }
 
     /// # Safety
@@ -231,12 +215,7 @@ impl Srq {
     /// The memory must be the device's until the receive completes or the queue is destroyed.
     #[inline]
     pub(super) unsafe fn post(&self, mut receive: ibv_recv_wr) -> io::Result<()> {
-        let post = self
-            .pd
-            .device
-            .ops
-            .post_srq_recv
-            .ok_or(io::ErrorKind::Unsupported)?;
+        let post = self.pd.device.ops.post_srq_recv.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is live, and the caller vouches for the memory.
         by_result(unsafe { post(self.raw.as_ptr(), &mut receive, &mut ptr::null_mut()) })
     }
@@ -281,19 +260,10 @@ impl Qp {
             .map(|()| max_inline_data as usize)
         };
         let [most, less, none] = INLINE_SIZES;
-        let max_inline = create(most)
-            .or_else(|_| create(less))
-            .or_else(|_| create(none))?;
+        let max_inline = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
         // SAFETY: the identifier is live.
         let raw = created(unsafe { (*id.as_ptr()).qp })?;
-        let qp = Self {
-            raw,
-            max_inline,
-            id,
-            cq,
-            _srq: srq,
-            pd: pd.clone(),
-        };
+        let qp = Self { raw, max_inline, id, cq, _srq: srq, pd: pd.clone() };
         pd.device.watch(qp.number());
         Ok(qp)
     }
@@ -342,10 +312,7 @@ impl Qp {
     }
 
     fn enter(&self, qp_state: c_uint) {
-        let mut attributes = ibv_qp_attr {
-            qp_state,
-            ..Default::default()
-        };
+        let mut attributes = ibv_qp_attr { qp_state, ..Default::default() };
         // SAFETY: it is live. The call fails only if it is in that state or beyond already.
         unsafe {
             (self.id.library().ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, IBV_QP_STATE)

@@ -101,8 +101,7 @@ impl Acceptor {
                 if let (true, Some(socket)) = (registered, greeting.stream.socket()) {
                     io.deregister(socket);
                 }
-                self.greeted
-                    .push_back(Incoming::new(greeting.finish(request), &self.config));
+                self.greeted.push_back(Incoming::new(greeting.finish(request), &self.config));
                 io.changed = true;
             }
             Err(error) => dropped(&greeting, &error),
@@ -116,10 +115,8 @@ impl Acceptor {
         }
         self.last_token += 1;
         let token = Token(self.last_token);
-        if let Some(Err(error)) = greeting
-            .stream
-            .socket()
-            .map(|it| io.register(it, token, Interest::READABLE))
+        if let Some(Err(error)) =
+            greeting.stream.socket().map(|it| io.register(it, token, Interest::READABLE))
         {
             return dropped(&greeting, &error);
         }
@@ -129,10 +126,7 @@ impl Acceptor {
     }
 
     fn drop_oldest(&mut self, why: &dyn std::fmt::Display) -> bool {
-        self.pending
-            .pop_first()
-            .map(|(_, (greeting, _))| dropped(&greeting, why))
-            .is_some()
+        self.pending.pop_first().map(|(_, (greeting, _))| dropped(&greeting, why)).is_some()
     }
 }
 
@@ -175,11 +169,7 @@ impl Driven for Acceptor {
 }
 
 fn listen(address: SocketAddr, config: &Config) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     tune(SockRef::from(&socket), config.peer_timeout)?;
     socket.bind(&address.into())?;

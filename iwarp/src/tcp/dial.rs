@@ -52,9 +52,7 @@ impl TcpLink {
 
     /// Whether TCP has yet to take a byte, which it does once it is connected.
     pub(super) fn is_dialling(&self) -> bool {
-        self.dial
-            .as_ref()
-            .is_some_and(|dial| dial.sent_before == self.core.counters().bytes_sent)
+        self.dial.as_ref().is_some_and(|dial| dial.sent_before == self.core.counters().bytes_sent)
     }
 
     /// Follows a stream that has ended with the next attempt. Gives whether there was one to make.

@@ -30,10 +30,7 @@ pub(crate) struct Greeted {
 
 impl Greeting {
     pub(crate) fn new(stream: Stream, read: &[u8]) -> Self {
-        Self {
-            stream,
-            read: read.to_vec(),
-        }
+        Self { stream, read: read.to_vec() }
     }
 
     /// Reads what has come, and gives the Request and its length once it is whole.
@@ -58,12 +55,7 @@ impl Greeting {
     }
 
     pub(crate) fn finish(self, (request, end): (Frame, usize)) -> Greeted {
-        Greeted {
-            stream: self.stream,
-            request,
-            read: self.read,
-            end,
-        }
+        Greeted { stream: self.stream, request, read: self.read, end }
     }
 
     /// Blocks until the Request is in.
@@ -92,12 +84,7 @@ impl Greeted {
     pub(crate) fn reject(self, config: &Config, private_data: &[u8]) -> Result<Option<Reclaimed>> {
         let (mut stream, request, unread) = self.into_parts(config);
         let mut reply = Vec::new();
-        config
-            .protocol
-            .mpa
-            .reject(&request, private_data)
-            .map_err(Refusal::from)?
-            .emit(&mut reply);
+        config.protocol.mpa.reject(&request, private_data).map_err(Refusal::from)?.emit(&mut reply);
         let failed = |cause| Error::io("sending the rejection", cause);
         let deadline = Instant::now() + config.protocol.startup_timeout;
         let mut left = &reply[..];
@@ -116,10 +103,9 @@ impl Greeted {
 
 /// Sleeps until `stream` may be ready. Gives `false` once `deadline` has passed.
 fn await_ready(stream: &Stream, flags: PollFlags, deadline: Instant) -> bool {
-    let (Some(socket), Some(left)) = (
-        stream.socket(),
-        deadline.checked_duration_since(Instant::now()),
-    ) else {
+    let (Some(socket), Some(left)) =
+        (stream.socket(), deadline.checked_duration_since(Instant::now()))
+    else {
         return false;
     };
     let timeout = PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX);

@@ -64,10 +64,7 @@ impl TcpLink {
                     cx.io.deregister(stream.socket()?);
                     stream.reclaim(self.core.take_unread())
                 });
-                Error::Rejected(Arc::new(Rejection {
-                    reply,
-                    stream: Mutex::new(stream),
-                }))
+                Error::Rejected(Arc::new(Rejection { reply, stream: Mutex::new(stream) }))
             }
             (rdmap::Error::TimedOut(Wait::Reply), _) if self.is_dialling() => {
                 self.network_error(io::ErrorKind::TimedOut.into())
@@ -93,26 +90,18 @@ impl TcpLink {
     #[cold]
     fn refuse<M>(&self, Refused { reason, buffer }: Refused<M>) -> PostError<M> {
         let cause = self.error.clone().filter(|_| reason == Refusal::Closed);
-        PostError {
-            error: cause.unwrap_or(reason.into()),
-            memory: buffer,
-        }
+        PostError { error: cause.unwrap_or(reason.into()), memory: buffer }
     }
 
     fn region(&mut self, stag: Stag) -> &mut Region {
-        self.core
-            .region_mut(stag)
-            .expect("a region outlives its handle")
+        self.core.region_mut(stag).expect("a region outlives its handle")
     }
 }
 
 impl Link for TcpLink {
     fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
         let started = match step {
-            Step::Connect {
-                private_data,
-                pause,
-            } => self.core.connect(private_data, pause),
+            Step::Connect { private_data, pause } => self.core.connect(private_data, pause),
             Step::Confirm => self.core.confirm(),
             Step::Accept { private_data } => self.core.accept(private_data),
         };
@@ -124,8 +113,7 @@ impl Link for TcpLink {
         if !matches!(step, Step::Confirm) {
             self.flush(cx);
         }
-        self.core
-            .handle_input(&std::mem::take(&mut self.unread), &mut cx.tcp.scratch);
+        self.core.handle_input(&std::mem::take(&mut self.unread), &mut cx.tcp.scratch);
         self.flush(cx);
         Ok(())
     }
@@ -133,10 +121,7 @@ impl Link for TcpLink {
     #[inline]
     fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
         if self.is_full() {
-            return Err(PostError {
-                error: Error::QueueFull,
-                memory: work.buffer,
-            });
+            return Err(PostError { error: Error::QueueFull, memory: work.buffer });
         }
         self.core.post(work).map_err(|refused| self.refuse(refused))
     }
@@ -151,9 +136,7 @@ impl Link for TcpLink {
         if let Err(error) = check_receives(self.core.queued().1, self.receive_depth) {
             return Err(PostError { error, memory });
         }
-        self.core
-            .post_receive(id, memory)
-            .map_err(|refused| self.refuse(refused))?;
+        self.core.post_receive(id, memory).map_err(|refused| self.refuse(refused))?;
         self.ready.resumable = self.core.is_starved();
         Ok(self.ready.resumable || matches!(self.core.state(), State::PeerClosed | State::Closed))
     }
@@ -165,10 +148,8 @@ impl Link for TcpLink {
         base: Option<u64>,
     ) -> Result<RemoteBuffer, PostError<Region>> {
         let (offset, len) = (base.unwrap_or(0), region.len() as u64);
-        let stag = self
-            .core
-            .expose(region, offset, access)
-            .map_err(|refused| self.refuse(refused))?;
+        let stag =
+            self.core.expose(region, offset, access).map_err(|refused| self.refuse(refused))?;
         Ok(RemoteBuffer { stag, offset, len })
     }
 
@@ -207,8 +188,7 @@ impl Link for TcpLink {
 
     #[inline]
     fn probe(&mut self) -> bool {
-        self.ready
-            .assume_input(self.stream.as_ref().is_some_and(|it| it.socket().is_none()))
+        self.ready.assume_input(self.stream.as_ref().is_some_and(|it| it.socket().is_none()))
     }
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
@@ -245,9 +225,7 @@ impl Link for TcpLink {
         }
         if finished {
             // Closing alone would leave it registered if a forked child still shared it.
-            self.stream
-                .take()
-                .inspect(|stream| stream.deregister(cx.io));
+            self.stream.take().inspect(|stream| stream.deregister(cx.io));
         }
         Status {
             state,

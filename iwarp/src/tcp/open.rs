@@ -23,11 +23,7 @@ pub(crate) enum Origin {
 
 /// Makes an idle connection on `queue`.
 pub(crate) fn open(origin: Origin, queue: &CompletionQueue, config: &Config) -> Result<Connection> {
-    let shared = config
-        .receive_queue
-        .as_ref()
-        .map(|shared| shared.source(queue))
-        .transpose()?;
+    let shared = config.receive_queue.as_ref().map(|shared| shared.source(queue)).transpose()?;
     Connection::new(queue, |cx| {
         let mut link = new_link(origin, config, cx)?;
         if let Some(shared) = shared {
@@ -47,9 +43,7 @@ pub(crate) fn take_over(
 ) -> Result<Box<dyn Link>> {
     let mut link = new_link(origin, config, cx)?;
     for (remote, region, access) in regions() {
-        let exposed = link
-            .core
-            .expose_as(remote.stag, region, remote.offset, access);
+        let exposed = link.core.expose_as(remote.stag, region, remote.offset, access);
         exposed.expect("one connection's regions have distinct STags");
     }
     Ok(Box::new(link))
@@ -93,10 +87,7 @@ impl TcpLink {
                 (stream.peer, Some(stream), Some(request), unread)
             }
         };
-        stream
-            .as_ref()
-            .map(|stream| stream.register(cx.io, cx.token))
-            .transpose()?;
+        stream.as_ref().map(|stream| stream.register(cx.io, cx.token)).transpose()?;
         Ok(Self {
             core: match request {
                 Some(request) => rdmap::Connection::responder(protocol, peer, key, request),

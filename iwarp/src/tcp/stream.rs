@@ -94,9 +94,8 @@ impl Stream {
     }
 
     pub(super) fn register(&self, io: &Io, token: Token) -> io::Result<()> {
-        self.socket().map_or(Ok(()), |it| {
-            io.register(it, token, Interest::READABLE | Interest::WRITABLE)
-        })
+        self.socket()
+            .map_or(Ok(()), |it| io.register(it, token, Interest::READABLE | Interest::WRITABLE))
     }
 
     pub(super) fn deregister(&self, io: &Io) {
@@ -194,9 +193,8 @@ pub(super) fn tune(socket: SockRef<'_>, peer_timeout: Duration) -> io::Result<()
     // The user timeout decides when to give up. The probes only give an idle peer something to miss.
     // The kernel looks at the timeout only when a probe is due, so unanswered ones come often.
     let second = Duration::from_secs(1);
-    let probes = TcpKeepalive::new()
-        .with_time((peer_timeout / 2).max(second))
-        .with_interval(second);
+    let probes =
+        TcpKeepalive::new().with_time((peer_timeout / 2).max(second)).with_interval(second);
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&probes)?;
     socket.set_tcp_user_timeout(Some(peer_timeout))

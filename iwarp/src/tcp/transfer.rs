@@ -172,11 +172,8 @@ impl TcpLink {
     fn follow_spinning(&mut self, cx: &mut Context<'_>) {
         let spinning =
             std::mem::take(&mut self.ready.probed) && cx.io.spinning && self.ready.writable;
-        let spins = if spinning && self.dial.is_none() {
-            SPINS.min(self.ready.spins + 1)
-        } else {
-            0
-        };
+        let spins =
+            if spinning && self.dial.is_none() { SPINS.min(self.ready.spins + 1) } else { 0 };
         let was_out = std::mem::replace(&mut self.ready.spins, spins) == SPINS;
         match (&self.stream, was_out, spins == SPINS) {
             (Some(stream), false, true) => stream.deregister(cx.io),
@@ -196,10 +193,7 @@ impl TcpLink {
         if staging.is_empty() {
             *staging = vec![0; STAGING];
         }
-        let len = self
-            .stream
-            .as_mut()
-            .map_or(Ok(None), |stream| stream.read(staging))?;
+        let len = self.stream.as_mut().map_or(Ok(None), |stream| stream.read(staging))?;
         if let Some(len) = len {
             self.core.handle_input(&staging[..len], scratch);
         }

@@ -12,22 +12,14 @@ pub(crate) fn owned_memory_is_not_copied(setup: &Setup) -> Verdict {
     let (from, to) = (vec.as_ptr(), room.as_ptr());
     b.receive(1, room).unwrap();
     a.send(1, vec).unwrap();
-    let (vec, room) = (
-        a.done(1).into_buffer().unwrap().into_vec(),
-        b.done(1).into_buffer().unwrap(),
-    );
-    assert_eq!(
-        (vec.as_ptr(), room.as_ptr(), &room[..]),
-        (from, to, &vec[..])
-    );
+    let (vec, room) =
+        (a.done(1).into_buffer().unwrap().into_vec(), b.done(1).into_buffer().unwrap());
+    assert_eq!((vec.as_ptr(), room.as_ptr(), &room[..]), (from, to, &vec[..]));
 
     // Memory that cannot be written cannot be registered for writing either.
     b.receive(2, room).unwrap();
     a.send(2, Bytes::from_static(&CONSTANT)).unwrap();
-    assert_eq!(
-        a.done(2).memory.as_slice().unwrap().as_ptr(),
-        CONSTANT.as_ptr()
-    );
+    assert_eq!(a.done(2).memory.as_slice().unwrap().as_ptr(), CONSTANT.as_ptr());
     assert_eq!(b.bytes(2), CONSTANT);
     Ok(())
 }
@@ -56,8 +48,7 @@ pub(crate) fn foreign_memory_is_used_in_place(setup: &Setup) -> Verdict {
     // SAFETY: the vector's bytes stay in place, and it is not touched again.
     let foreign = unsafe { Buffer::from_foreign(place, (bytes, alive.clone())) };
     let region = b.expose(foreign, Access::WRITE).unwrap();
-    a.post(Work::write(1, pattern(4000, 1), region.remote()).unsignalled())
-        .unwrap();
+    a.post(Work::write(1, pattern(4000, 1), region.remote()).unsignalled()).unwrap();
     a.confirm();
     a.receive(2, Buffer::zeroed(4000)).unwrap();
     b.send(2, region.revoke()).unwrap();
@@ -105,9 +96,7 @@ pub(crate) fn a_shared_region_is_one_memory(setup: &Setup) -> Verdict {
     let written = one.expose(shared.clone(), Access::WRITE).unwrap();
     let read = other.expose(shared.clone(), Access::READ).unwrap();
     shared.write_at(4, b"ours").unwrap();
-    writer
-        .post(Work::write(1, b"peer", written.remote()).unsignalled())
-        .unwrap();
+    writer.post(Work::write(1, b"peer", written.remote()).unsignalled()).unwrap();
     writer.confirm();
     drop(written);
     reader.read(2, Buffer::zeroed(8), read.remote()).unwrap();
@@ -126,37 +115,27 @@ pub(crate) fn an_stag_is_of_one_connection(setup: &Setup) -> Verdict {
     let region = owner.region(b"mine".to_vec());
     stranger.write(1, b"evil", region.remote()).unwrap();
     stranger.assert_refused();
-    rightful
-        .read(2, Buffer::zeroed(4), region.remote())
-        .unwrap();
+    rightful.read(2, Buffer::zeroed(4), region.remote()).unwrap();
     assert_eq!(rightful.bytes(2), b"mine");
     Ok(())
 }
 
 pub(crate) fn rights_are_enforced(setup: &Setup) -> Verdict {
-    for (access, write, len) in [
-        (Access::READ, true, 4),
-        (Access::WRITE, false, 4),
-        (Access::WRITE, true, 5),
-    ] {
+    for (access, write, len) in
+        [(Access::READ, true, 4), (Access::WRITE, false, 4), (Access::WRITE, true, 5)]
+    {
         let (a, b) = setup.pair();
         let mut memory = Buffer::from(b"mine, and more".to_vec());
         let rest = memory.split_off(4);
         let region = b.expose(memory, access).unwrap();
-        let remote = iwarp::RemoteBuffer {
-            len: len as u64,
-            ..region.remote()
-        };
+        let remote = iwarp::RemoteBuffer { len: len as u64, ..region.remote() };
         match write {
             true => a.write(1, vec![0; len], remote).unwrap(),
             false => a.read(1, vec![0; len], remote).unwrap(),
         }
         a.assert_refused();
         assert_eq!(b.failure().blame(), Blame::Peer);
-        assert_eq!(
-            (&region.revoke()[..], &rest[..]),
-            (&b"mine"[..], &b", and more"[..])
-        );
+        assert_eq!((&region.revoke()[..], &rest[..]), (&b"mine"[..], &b", and more"[..]));
     }
     Ok(())
 }
@@ -204,18 +183,11 @@ pub(crate) fn revoking_the_sink_of_a_read_fails_it(setup: &Setup) -> Verdict {
     let read = Work::read_into(1, &sink, 0, source.remote());
     // The fence and the long Read keep it unanswered for a while, but not for certain.
     let long = b.region(vec![0; 1 << 20]);
-    a.post_all([
-        Work::read(0, vec![0; 1 << 20], long.remote()).unsignalled(),
-        read.fence(),
-    ])
-    .unwrap();
+    a.post_all([Work::read(0, vec![0; 1 << 20], long.remote()).unsignalled(), read.fence()])
+        .unwrap();
     let buffer = sink.revoke();
     let snapshot = buffer.to_vec();
-    match std::iter::repeat_with(|| a.next())
-        .find(|it| it.id == 1)
-        .unwrap()
-        .result
-    {
+    match std::iter::repeat_with(|| a.next()).find(|it| it.id == 1).unwrap().result {
         Ok(_) => assert_eq!(snapshot, pattern(8, 1)),
         Err(error) => assert!(
             matches!(error, Error::Refused(Refusal::Sink(_)) | Error::Protocol(_)),
@@ -244,13 +216,8 @@ pub(crate) fn a_watch_sees_a_write(setup: &Setup) -> Verdict {
 pub(crate) fn the_offset_can_be_chosen(setup: &Setup) -> Verdict {
     need!(setup: b.chosen_offsets);
     let (a, b) = setup.pair();
-    let region = b
-        .expose_at(Buffer::from(b"abcdef".to_vec()), Access::READ, 1 << 40)
-        .unwrap();
-    let part = iwarp::RemoteBuffer {
-        offset: (1 << 40) + 2,
-        ..region.remote()
-    };
+    let region = b.expose_at(Buffer::from(b"abcdef".to_vec()), Access::READ, 1 << 40).unwrap();
+    let part = iwarp::RemoteBuffer { offset: (1 << 40) + 2, ..region.remote() };
     a.read(1, Buffer::zeroed(3), part).unwrap();
     assert_eq!(a.bytes(1), b"cde");
     Ok(())

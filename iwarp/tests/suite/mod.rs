@@ -95,24 +95,14 @@ pub(crate) struct End {
 
 impl Setup {
     pub(crate) fn new(a: Backend, b: Backend, address: Ipv4Addr) -> Self {
-        Self {
-            backends: Both { a, b },
-            address,
-            capabilities: OnceLock::new(),
-        }
+        Self { backends: Both { a, b }, address, capabilities: OnceLock::new() }
     }
 
     pub(crate) fn capabilities(&self) -> Both<Capabilities> {
         *self.capabilities.get_or_init(|| {
             let (a, b) = self.pair();
-            assert_eq!(
-                (a.backend(), b.backend()),
-                (self.backends.a, self.backends.b)
-            );
-            Both {
-                a: a.capabilities(),
-                b: b.capabilities(),
-            }
+            assert_eq!((a.backend(), b.backend()), (self.backends.a, self.backends.b));
+            Both { a: a.capabilities(), b: b.capabilities() }
         })
     }
 
@@ -121,10 +111,7 @@ impl Setup {
             .startup_timeout(PATIENCE)
             .close_timeout(PATIENCE)
             .queue_depths(128, 128);
-        Both {
-            a: config.clone().backend(self.backends.a),
-            b: config.backend(self.backends.b),
-        }
+        Both { a: config.clone().backend(self.backends.a), b: config.backend(self.backends.b) }
     }
 
     pub(crate) fn listen(&self, config: &Config) -> Listener {
@@ -138,10 +125,7 @@ impl Setup {
         configs: &Both<Config>,
     ) -> (Outgoing, Listener) {
         let listener = self.listen(&configs.b);
-        (
-            Outgoing::new(listener.local_addr(), queue, &configs.a).unwrap(),
-            listener,
-        )
+        (Outgoing::new(listener.local_addr(), queue, &configs.a).unwrap(), listener)
     }
 
     pub(crate) fn pair(&self) -> (End, End) {
@@ -164,10 +148,7 @@ impl Setup {
 
 impl End {
     pub(crate) fn new(connection: Connection, queue: &CompletionQueue) -> Self {
-        Self {
-            connection,
-            queue: queue.clone(),
-        }
+        Self { connection, queue: queue.clone() }
     }
 
     #[track_caller]
@@ -218,8 +199,7 @@ impl End {
     }
 
     pub(crate) fn region(&self, bytes: Vec<u8>) -> Exposed {
-        self.expose(Buffer::from(bytes), Access::READ | Access::WRITE)
-            .unwrap()
+        self.expose(Buffer::from(bytes), Access::READ | Access::WRITE).unwrap()
     }
 
     #[track_caller]
@@ -258,9 +238,7 @@ pub(crate) fn await_startup(a: &Connection, b: &Connection) {
 
 /// Bytes that differ with their position and with `seed`.
 pub(crate) fn pattern(len: usize, seed: u8) -> Vec<u8> {
-    let period: Vec<_> = (0..251_u8)
-        .map(|at| at.wrapping_mul(7).wrapping_add(seed))
-        .collect();
+    let period: Vec<_> = (0..251_u8).map(|at| at.wrapping_mul(7).wrapping_add(seed)).collect();
     let mut bytes = period.repeat(len.div_ceil(period.len()));
     bytes.truncate(len);
     bytes

@@ -17,14 +17,8 @@ pub(crate) fn sends_of_many_sizes(setup: &Setup) -> Verdict {
     }
     for (id, len) in (0..).zip(SIZES) {
         let (sent, received) = (a.done(id), b.done(id));
-        assert_eq!(
-            (sent.kind, sent.connection, sent.memory.len()),
-            (Kind::Send, a.id(), len)
-        );
-        assert_eq!(
-            (received.kind, received.connection),
-            (Kind::Receive, b.id())
-        );
+        assert_eq!((sent.kind, sent.connection, sent.memory.len()), (Kind::Send, a.id(), len));
+        assert_eq!((received.kind, received.connection), (Kind::Receive, b.id()));
         assert!(received.message().unwrap() == pattern(len, id as u8));
     }
     assert_eq!(b.counters().messages_received, SIZES.len() as u64);
@@ -61,8 +55,7 @@ pub(crate) fn empty_operations(setup: &Setup) -> Verdict {
     a.send(2, b"").unwrap();
     a.write(3, b"", RemoteBuffer::EMPTY).unwrap();
     a.read(4, Buffer::zeroed(0), region.remote()).unwrap();
-    a.post(Work::read_into(5, &sink, 0, region.remote()))
-        .unwrap();
+    a.post(Work::read_into(5, &sink, 0, region.remote())).unwrap();
     (1..=5).for_each(|id| assert!(a.done(id).memory.is_empty()));
     assert_eq!((b.received(1).len, b.received(2).len), (0, 0));
     Ok(())
@@ -73,17 +66,10 @@ pub(crate) fn gather_and_scatter_lists(setup: &Setup) -> Verdict {
     // Each with an empty buffer in front.
     let cut = |bytes: &[u8], count: usize| -> Vec<Buffer> {
         let pieces = bytes.chunks(bytes.len().div_ceil(count));
-        [&[][..]]
-            .into_iter()
-            .chain(pieces)
-            .map(|piece| piece.to_vec().into())
-            .collect()
+        [&[][..]].into_iter().chain(pieces).map(|piece| piece.to_vec().into()).collect()
     };
     let joined = |completion: Completion| match completion.memory {
-        Memory::List(list) => list
-            .iter()
-            .flat_map(|it| it.iter().copied())
-            .collect::<Vec<_>>(),
+        Memory::List(list) => list.iter().flat_map(|it| it.iter().copied()).collect::<Vec<_>>(),
         other => panic!("not a list: {other:?}"),
     };
     for (len, count) in [(10, 2), (3000, 4), (300, 5), (6300, Memory::MAX_LIST - 1)] {
@@ -131,16 +117,14 @@ pub(crate) fn unsignalled_work_completes_in_silence(setup: &Setup) -> Verdict {
             Work::write(id, buffer, region.remote()).unsignalled()
         });
         a.post_all(list).unwrap();
-        a.post(Work::read(100, Buffer::zeroed(8), region.remote()).unsignalled())
-            .unwrap();
+        a.post(Work::read(100, Buffer::zeroed(8), region.remote()).unsignalled()).unwrap();
         a.read(101, Buffer::zeroed(8), region.remote()).unwrap();
         a.done(101);
         assert_eq!(pool.available(), 100);
         assert_eq!(contents(&region), pattern(2000, round));
     }
     // A close waits for all work, so this one must finish with nothing behind it.
-    a.post(Work::write(1, b"last", region.remote()).unsignalled())
-        .unwrap();
+    a.post(Work::write(1, b"last", region.remote()).unsignalled()).unwrap();
     a.shutdown();
     b.closed(PATIENCE).unwrap();
     assert_eq!(&contents(&region)[..4], b"last");
@@ -173,19 +157,12 @@ pub(crate) fn a_list_leaves_in_one_call(setup: &Setup) -> Verdict {
     let far = queue();
     let responder =
         thread::spawn(move || End::new(accept(&listener).accept(&far, &[]).unwrap(), &far));
-    let (a, b) = (
-        End::new(outgoing.connect(&[]).unwrap(), &near),
-        responder.join().unwrap(),
-    );
+    let (a, b) = (End::new(outgoing.connect(&[]).unwrap(), &near), responder.join().unwrap());
     a.confirm();
     let (region, before) = (b.region(vec![0; 20]), a.counters().transmits);
     let data = pattern(20, 1);
     let list = (0..20).map(|at| {
-        Work::write(
-            at,
-            &data[at as usize..][..1],
-            region.remote().slice(at, 1).unwrap(),
-        )
+        Work::write(at, &data[at as usize..][..1], region.remote().slice(at, 1).unwrap())
     });
     a.post_all(list).unwrap();
     assert_eq!(a.counters().transmits - before, 1);
@@ -202,10 +179,7 @@ pub(crate) fn a_list_stops_at_its_first_refusal(setup: &Setup) -> Verdict {
         [4, 5, 3].map(|len| Work::write(len as u64, pattern(len, len as u8), region.remote()));
     let refused = a.post_all(list).unwrap_err();
     assert!(matches!(refused.error, Error::Invalid(_)));
-    assert_eq!(
-        refused.memory.iter().map(Memory::len).collect::<Vec<_>>(),
-        [5, 3]
-    );
+    assert_eq!(refused.memory.iter().map(Memory::len).collect::<Vec<_>>(), [5, 3]);
     a.done(4);
     a.confirm();
     assert_eq!(contents(&region), pattern(4, 4));
@@ -214,22 +188,16 @@ pub(crate) fn a_list_stops_at_its_first_refusal(setup: &Setup) -> Verdict {
 
 pub(crate) fn reads_queue_behind_ord(setup: &Setup) -> Verdict {
     let Both { a, b } = setup.configs();
-    let configs = Both {
-        a: a.read_limits(0, 3),
-        b: b.read_limits(3, 0),
-    };
+    let configs = Both { a: a.read_limits(0, 3), b: b.read_limits(3, 0) };
     let (a, b) = setup.pair_with(&configs, &queue(), &queue());
     let data = pattern(40_000, 1);
     let region = b.region(data.clone());
     let part = |id: u64| region.remote().slice(id * 1000, 1000).unwrap();
-    a.post_all((0..40).map(|id| Work::read(id, Buffer::zeroed(1000), part(id))))
-        .unwrap();
+    a.post_all((0..40).map(|id| Work::read(id, Buffer::zeroed(1000), part(id)))).unwrap();
     for (id, expected) in (0..).zip(data.chunks(1000)) {
         assert_eq!(a.bytes(id), expected);
     }
-    let refused = b
-        .read(1, Buffer::zeroed(0), RemoteBuffer::EMPTY)
-        .unwrap_err();
+    let refused = b.read(1, Buffer::zeroed(0), RemoteBuffer::EMPTY).unwrap_err();
     assert!(matches!(refused.error, Error::Refused(Refusal::NoReads)));
     Ok(())
 }
@@ -252,12 +220,7 @@ pub(crate) fn a_send_invalidates(setup: &Setup) -> Verdict {
     let region = b.region(vec![0; 4]);
     b.receive(1, Buffer::zeroed(8)).unwrap();
     a.write(1, b"good", region.remote()).unwrap();
-    a.post(
-        Work::send(2, b"over")
-            .invalidate(region.remote().stag)
-            .solicited(),
-    )
-    .unwrap();
+    a.post(Work::send(2, b"over").invalidate(region.remote().stag).solicited()).unwrap();
     assert_eq!(b.bytes(1), b"over");
     a.write(3, b"late", region.remote()).unwrap();
     a.assert_refused();
@@ -271,15 +234,8 @@ pub(crate) fn the_receiver_learns_of_invalidation(setup: &Setup) -> Verdict {
     let region = b.region(vec![0; 4]);
     let stag = region.remote().stag;
     (1..=2).for_each(|id| b.receive(id, Buffer::zeroed(8)).unwrap());
-    a.post_all([
-        Work::send(1, b"plain"),
-        Work::send(2, b"over").invalidate(stag),
-    ])
-    .unwrap();
-    assert_eq!(
-        (b.received(1).invalidated, b.received(2).invalidated),
-        (None, Some(stag))
-    );
+    a.post_all([Work::send(1, b"plain"), Work::send(2, b"over").invalidate(stag)]).unwrap();
+    assert_eq!((b.received(1).invalidated, b.received(2).invalidated), (None, Some(stag)));
     Ok(())
 }
 
@@ -298,12 +254,7 @@ pub(crate) fn other_messages_do_not_wake(setup: &Setup) -> Verdict {
     b.receive(1, Buffer::zeroed(8)).unwrap();
     a.post(Work::send(1, b"hush").unsignalled()).unwrap();
     a.confirm();
-    assert!(
-        b.queue
-            .wait_solicited(Duration::ZERO)
-            .unwrap_err()
-            .is_elapsed()
-    );
+    assert!(b.queue.wait_solicited(Duration::ZERO).unwrap_err().is_elapsed());
     assert!(!b.received(1).solicited);
     Ok(())
 }
@@ -347,18 +298,12 @@ pub(crate) fn atomics_are_atomic_across_connections(setup: &Setup) -> Verdict {
         });
         fetched.collect::<Vec<_>>()
     };
-    let mut seen = thread::scope(|scope| {
-        [(); 4]
-            .map(|()| scope.spawn(add))
-            .map(|it| it.join().unwrap())
-    })
-    .concat();
+    let mut seen =
+        thread::scope(|scope| [(); 4].map(|()| scope.spawn(add)).map(|it| it.join().unwrap()))
+            .concat();
     seen.sort_unstable();
     assert_eq!(seen, (0..400).collect::<Vec<_>>());
-    assert_eq!(
-        counter.try_into_buffer().unwrap()[..],
-        400_u64.to_ne_bytes()
-    );
+    assert_eq!(counter.try_into_buffer().unwrap()[..], 400_u64.to_ne_bytes());
     Ok(())
 }
 
@@ -367,64 +312,39 @@ pub(crate) fn immediate_data(setup: &Setup) -> Verdict {
     let (a, b) = setup.pair();
     let region = b.region(vec![0; 4]);
     b.receive(1, Buffer::zeroed(8)).unwrap();
-    a.post_all([
-        Work::write(1, b"data", region.remote()),
-        Work::immediate(2, 0x0102_0304),
-    ])
-    .unwrap();
+    a.post_all([Work::write(1, b"data", region.remote()), Work::immediate(2, 0x0102_0304)])
+        .unwrap();
     let received = b.received(1);
     assert_eq!((received.immediate, received.len), (Some(0x0102_0304), 0));
     assert_eq!(contents(&region), b"data");
-    assert_eq!(
-        (a.done(1).kind, a.done(2).kind),
-        (Kind::Write, Kind::Immediate)
-    );
+    assert_eq!((a.done(1).kind, a.done(2).kind), (Kind::Write, Kind::Immediate));
     Ok(())
 }
 
 pub(crate) fn what_is_lacking_is_refused(setup: &Setup) -> Verdict {
     let (outgoing, _listener) = setup.outgoing(&queue(), &setup.configs());
-    let (can, region) = (
-        outgoing.capabilities(),
-        outgoing.expose(Buffer::zeroed(8), Access::WRITE).unwrap(),
-    );
-    let target = RemoteBuffer {
-        offset: 0,
-        ..region.remote()
-    };
+    let (can, region) =
+        (outgoing.capabilities(), outgoing.expose(Buffer::zeroed(8), Access::WRITE).unwrap());
+    let target = RemoteBuffer { offset: 0, ..region.remote() };
     let attempts: [(bool, iwarp::Result<()>); 5] = [
         (
             can.atomics,
-            outgoing
-                .post(Work::atomic(1, target, Atomic::fetch_add(1)))
-                .map_err(Error::from),
+            outgoing.post(Work::atomic(1, target, Atomic::fetch_add(1))).map_err(Error::from),
         ),
         (
             can.atomics,
-            outgoing
-                .expose(Buffer::zeroed(8), Access::ATOMIC)
-                .map(drop)
-                .map_err(Error::from),
+            outgoing.expose(Buffer::zeroed(8), Access::ATOMIC).map(drop).map_err(Error::from),
         ),
-        (
-            can.immediate_data,
-            outgoing.post(Work::immediate(1, 1)).map_err(Error::from),
-        ),
+        (can.immediate_data, outgoing.post(Work::immediate(1, 1)).map_err(Error::from)),
         (
             can.chosen_offsets,
-            outgoing
-                .expose_at(Buffer::zeroed(8), Access::READ, 8)
-                .map(drop)
-                .map_err(Error::from),
+            outgoing.expose_at(Buffer::zeroed(8), Access::READ, 8).map(drop).map_err(Error::from),
         ),
         (can.memory_watches, region.watch(1)),
     ];
     for (able, result) in attempts {
         assert!(
-            matches!(
-                (able, &result),
-                (true, Ok(())) | (false, Err(Error::Unsupported(_)))
-            ),
+            matches!((able, &result), (true, Ok(())) | (false, Err(Error::Unsupported(_)))),
             "{result:?}"
         );
     }
@@ -434,10 +354,7 @@ pub(crate) fn what_is_lacking_is_refused(setup: &Setup) -> Verdict {
 pub(crate) fn bad_work_comes_back(setup: &Setup) -> Verdict {
     let (a, b) = setup.pair();
     let region = b.region(vec![0; 8]);
-    let wrapping = RemoteBuffer {
-        offset: u64::MAX - 2,
-        ..region.remote()
-    };
+    let wrapping = RemoteBuffer { offset: u64::MAX - 2, ..region.remote() };
     let unwritable = a.expose(Buffer::zeroed(8), Access::READ).unwrap();
     let too_many: Vec<_> = (0..=Memory::MAX_LIST).map(|_| Buffer::zeroed(1)).collect();
     for (work, len) in [
@@ -450,10 +367,7 @@ pub(crate) fn bad_work_comes_back(setup: &Setup) -> Verdict {
         (Work::send(1, too_many), Memory::MAX_LIST + 1),
     ] {
         let refused = a.post(work).unwrap_err();
-        assert_eq!(
-            (refused.error.blame(), refused.memory.len()),
-            (iwarp::Blame::Local, len)
-        );
+        assert_eq!((refused.error.blame(), refused.memory.len()), (iwarp::Blame::Local, len));
     }
     a.confirm();
     Ok(())
@@ -461,21 +375,10 @@ pub(crate) fn bad_work_comes_back(setup: &Setup) -> Verdict {
 
 pub(crate) fn a_full_queue_refuses(setup: &Setup) -> Verdict {
     let Both { a, b } = setup.configs();
-    let (outgoing, _listener) = setup.outgoing(
-        &queue(),
-        &Both {
-            a: a.queue_depths(2, 3),
-            b,
-        },
-    );
+    let (outgoing, _listener) = setup.outgoing(&queue(), &Both { a: a.queue_depths(2, 3), b });
     let sends = (0..).map_while(|id| outgoing.send(id, b"x").ok()).count();
-    let receives = (0..)
-        .map_while(|id| outgoing.receive(id, vec![0]).ok())
-        .count();
+    let receives = (0..).map_while(|id| outgoing.receive(id, vec![0]).ok()).count();
     assert_eq!((sends, receives), (2, 3));
-    assert!(matches!(
-        outgoing.send(9, b"x").unwrap_err().error,
-        Error::QueueFull
-    ));
+    assert!(matches!(outgoing.send(9, b"x").unwrap_err().error, Error::QueueFull));
     Ok(())
 }

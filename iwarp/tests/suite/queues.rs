@@ -32,20 +32,11 @@ pub(crate) fn one_receive_queue_serves_many(setup: &Setup) -> Verdict {
     let shared = ReceiveQueue::new(&far, 4);
     (0..2).for_each(|id| shared.receive(id, Buffer::zeroed(100)).unwrap());
     let Both { a, b } = setup.configs();
-    let configs = Both {
-        a,
-        b: b.receive_queue(&shared),
-    };
+    let configs = Both { a, b: b.receive_queue(&shared) };
     let pairs = [(); 2].map(|()| setup.pair_with(&configs, &queue(), &far));
     (2..4).for_each(|id| shared.receive(id, Buffer::zeroed(100)).unwrap());
-    assert!(matches!(
-        shared.receive(4, vec![0]).unwrap_err().error,
-        Error::QueueFull
-    ));
-    assert!(matches!(
-        pairs[0].1.receive(4, vec![0]).unwrap_err().error,
-        Error::Invalid(_)
-    ));
+    assert!(matches!(shared.receive(4, vec![0]).unwrap_err().error, Error::QueueFull));
+    assert!(matches!(pairs[0].1.receive(4, vec![0]).unwrap_err().error, Error::Invalid(_)));
 
     for round in 0..10 {
         let (a, b) = &pairs[usize::from(round % 3 == 0)];
@@ -55,9 +46,7 @@ pub(crate) fn one_receive_queue_serves_many(setup: &Setup) -> Verdict {
             (completion.connection, completion.message().unwrap()),
             (b.id(), &pattern(100, round)[..])
         );
-        shared
-            .receive(completion.id, completion.into_buffer().unwrap())
-            .unwrap();
+        shared.receive(completion.id, completion.into_buffer().unwrap()).unwrap();
     }
 
     // A close takes none of the receives with it.
@@ -102,11 +91,7 @@ pub(crate) fn a_sleeping_application_is_served(setup: &Setup) -> Verdict {
 
     // Nor does the initiator's, whose Send waits behind a fence.
     b.receive(3, Buffer::zeroed(8)).unwrap();
-    a.post_all([
-        Work::read(3, vec![0], region.remote()),
-        Work::send(4, b"after").fence(),
-    ])
-    .unwrap();
+    a.post_all([Work::read(3, vec![0], region.remote()), Work::send(4, b"after").fence()]).unwrap();
     assert_eq!(b.bytes(3), b"after");
     Ok(())
 }
@@ -138,14 +123,7 @@ pub(crate) fn one_thread_posts_while_another_waits(setup: &Setup) -> Verdict {
 pub(crate) fn a_late_receive_is_waited_for(setup: &Setup) -> Verdict {
     need!(setup: b.waits_for_receives);
     let Both { a, b } = setup.configs();
-    let (a, b) = setup.pair_with(
-        &Both {
-            a,
-            b: b.receive_timeout(PATIENCE),
-        },
-        &queue(),
-        &queue(),
-    );
+    let (a, b) = setup.pair_with(&Both { a, b: b.receive_timeout(PATIENCE) }, &queue(), &queue());
     a.send(1, b"eager").unwrap();
     while b.counters().receiver_not_ready == 0 {
         assert!(b.queue.wait(Duration::from_millis(1)).is_err() && b.error().is_none());

@@ -13,10 +13,7 @@ pub(crate) fn private_data_goes_both_ways(setup: &Setup) -> Verdict {
         let a = outgoing.start(&pattern(len, 1)).unwrap();
         let incoming = accept(&listener);
         assert_eq!(incoming.private_data(), pattern(len, 1));
-        assert_eq!(
-            (incoming.backend(), incoming.capabilities()),
-            (setup.backends.b, b)
-        );
+        assert_eq!((incoming.backend(), incoming.capabilities()), (setup.backends.b, b));
         let from = incoming.peer_addr();
         let b = incoming.accept(&queue, &pattern(len, 2)).unwrap();
         await_startup(&a, &b);
@@ -59,9 +56,7 @@ pub(crate) fn too_much_private_data_is_refused(setup: &Setup) -> Verdict {
 pub(crate) fn work_posted_before_connecting_is_sent(setup: &Setup) -> Verdict {
     let (near, far) = (queue(), queue());
     let (outgoing, listener) = setup.outgoing(&near, &setup.configs());
-    let region = outgoing
-        .expose(Buffer::from(pattern(99, 1)), Access::READ)
-        .unwrap();
+    let region = outgoing.expose(Buffer::from(pattern(99, 1)), Access::READ).unwrap();
     outgoing.send(1, b"first").unwrap();
     assert_eq!(outgoing.state(), State::Idle);
     let a = End::new(outgoing.start(&region.remote().to_bytes()).unwrap(), &near);
@@ -96,10 +91,7 @@ pub(crate) fn the_responder_can_speak_first(setup: &Setup) -> Verdict {
 
 pub(crate) fn read_limits_are_negotiated(setup: &Setup) -> Verdict {
     let Both { a, b } = setup.configs();
-    let configs = Both {
-        a: a.read_limits(2, 8),
-        b: b.read_limits(16, 4),
-    };
+    let configs = Both { a: a.read_limits(2, 8), b: b.read_limits(16, 4) };
     let (a, b) = setup.pair_with(&configs, &queue(), &queue());
     let asked = b.peer_frame().unwrap().enhanced.unwrap();
     assert_eq!((asked.ird, asked.ord), (2, 8));
@@ -113,23 +105,15 @@ pub(crate) fn read_limits_are_negotiated(setup: &Setup) -> Verdict {
 pub(crate) fn nobody_listens(setup: &Setup) -> Verdict {
     // Bound and not listening, so that the port stays this test's.
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    socket
-        .bind(&std::net::SocketAddr::from((setup.address, 0)).into())
-        .unwrap();
+    socket.bind(&std::net::SocketAddr::from((setup.address, 0)).into()).unwrap();
     let address = socket.local_addr().unwrap().as_socket().unwrap();
-    let error = Outgoing::new(address, &queue(), &setup.configs().a)
-        .unwrap()
-        .connect(&[])
-        .unwrap_err();
+    let error =
+        Outgoing::new(address, &queue(), &setup.configs().a).unwrap().connect(&[]).unwrap_err();
     assert!(
         matches!(&error, Error::Io { cause, .. } if cause.kind() == ErrorKind::ConnectionRefused),
         "{error}"
     );
-    assert!(
-        error
-            .to_string()
-            .starts_with(&format!("connecting to {address}"))
-    );
+    assert!(error.to_string().starts_with(&format!("connecting to {address}")));
     Ok(())
 }
 
@@ -143,9 +127,7 @@ pub(crate) fn an_initiator_can_pause_after_the_reply(setup: &Setup) -> Verdict {
         End::new(accepting.accept(&[200]).unwrap(), &far)
     });
     let replied = outgoing.request(&[]).unwrap();
-    replied
-        .receive(2, Buffer::zeroed(replied.peer_private_data()[0].into()))
-        .unwrap();
+    replied.receive(2, Buffer::zeroed(replied.peer_private_data()[0].into())).unwrap();
     let a = End::new(replied.confirm().unwrap(), &near);
     assert_eq!(a.bytes(2), pattern(200, 1));
     responder.join().unwrap().done(1);
@@ -158,10 +140,7 @@ pub(crate) fn an_early_reply_arrives(setup: &Setup) -> Verdict {
     let (outgoing, listener) = setup.outgoing(&queue, &setup.configs());
     outgoing.receive(1, Buffer::zeroed(8)).unwrap();
     let a = End::new(outgoing.start(&[]).unwrap(), &queue);
-    let accepting = accept(&listener)
-        .policy(Early)
-        .prepare(&super::queue())
-        .unwrap();
+    let accepting = accept(&listener).policy(Early).prepare(&super::queue()).unwrap();
     accepting.send(2, b"early").unwrap();
     let _b = accepting.accept(&[]).unwrap();
     assert_eq!(a.bytes(1), b"early");

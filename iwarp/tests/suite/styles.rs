@@ -21,14 +21,7 @@ impl Echo {
         let (outgoing, listener) = setup.outgoing(queue, &setup.configs());
         outgoing.receive(0, Buffer::zeroed(100)).unwrap();
         outgoing.send(0, pattern(100, 0)).unwrap();
-        (
-            Self {
-                a: outgoing.start(&[]).unwrap(),
-                b: None,
-                rounds: 0,
-            },
-            listener,
-        )
+        (Self { a: outgoing.start(&[]).unwrap(), b: None, rounds: 0 }, listener)
     }
 
     fn accept(&mut self, incoming: Incoming, queue: &CompletionQueue) {
@@ -101,9 +94,7 @@ pub(crate) fn polling(setup: &Setup) -> Verdict {
 
 pub(crate) fn polling_then_blocking(setup: &Setup) -> Verdict {
     exchange(setup, |queue| {
-        (0..10)
-            .find_map(|_| queue.poll())
-            .or_else(|| queue.wait(PATIENCE).ok())
+        (0..10).find_map(|_| queue.poll()).or_else(|| queue.wait(PATIENCE).ok())
     })
 }
 
@@ -111,12 +102,8 @@ pub(crate) fn in_a_mio_loop(setup: &Setup) -> Verdict {
     let (mut poll, mut events, mut queue) =
         (Poll::new().unwrap(), Events::with_capacity(4), bare_queue());
     let (mut echo, mut listener) = Echo::start(setup, &queue);
-    poll.registry()
-        .register(&mut queue, Token(0), Interest::READABLE)
-        .unwrap();
-    poll.registry()
-        .register(&mut listener, Token(1), Interest::READABLE)
-        .unwrap();
+    poll.registry().register(&mut queue, Token(0), Interest::READABLE).unwrap();
+    poll.registry().register(&mut listener, Token(1), Interest::READABLE).unwrap();
     loop {
         poll.poll(&mut events, Some(PATIENCE)).unwrap();
         assert!(!events.is_empty(), "no wake-up came");
@@ -144,12 +131,7 @@ pub(crate) fn on_tokio(setup: &Setup) -> Verdict {
         let (a, b) = tokio::join!(echo.a.close_async(), echo.b.as_ref().unwrap().close_async());
         a.and(b).unwrap();
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .unwrap();
-    runtime
-        .block_on(async { tokio::time::timeout(PATIENCE, exchange).await })
-        .unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, exchange).await }).unwrap();
     Ok(())
 }

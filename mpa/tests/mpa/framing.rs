@@ -2,18 +2,9 @@ use iwarp_mpa::{Batch, Deframer, Error, Framer, Framing, MAX_ULPDU};
 use iwarp_testkit::{hex, naive, pattern};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-const PLAIN: Framing = Framing {
-    markers: false,
-    crc: true,
-};
-const MARKED: Framing = Framing {
-    markers: true,
-    crc: true,
-};
-const MARKED_ONLY: Framing = Framing {
-    markers: true,
-    crc: false,
-};
+const PLAIN: Framing = Framing { markers: false, crc: true };
+const MARKED: Framing = Framing { markers: true, crc: true };
+const MARKED_ONLY: Framing = Framing { markers: true, crc: false };
 
 /// Frames `ulpdus` in one batch, each as a header and two pieces.
 fn frame(framing: Framing, ulpdus: &[Vec<u8>]) -> Vec<u8> {
@@ -50,28 +41,18 @@ fn agreed(framing: Framing, ulpdus: &[Vec<u8>], reads: &[usize]) -> Vec<u8> {
     let (wire, mut model) = (frame(framing, ulpdus), naive::Stream::new(framing));
     let expected: Vec<_> = ulpdus.iter().map(|ulpdu| model.frame(ulpdu)).collect();
     assert!(wire == expected.concat(), "framed wrongly");
-    assert!(
-        deframe(framing, &wire, reads).unwrap() == ulpdus,
-        "deframed wrongly"
-    );
+    assert!(deframe(framing, &wire, reads).unwrap() == ulpdus, "deframed wrongly");
     wire
 }
 
 fn send(msn: u32, zeros: usize) -> Vec<u8> {
-    [
-        hex(&format!("4143 00000000 00000000 {msn:08x} 00000000")),
-        vec![0; zeros],
-    ]
-    .concat()
+    [hex(&format!("4143 00000000 00000000 {msn:08x} 00000000")), vec![0; zeros]].concat()
 }
 
 #[test]
 fn rfc_5044_figure_5() {
     let head = hex("00000000 002a 4143 00000000 00000000 00000001 00000000");
-    assert_eq!(
-        agreed(MARKED, &[send(1, 24)], &[1]),
-        [head, vec![0; 24], hex("52239983")].concat()
-    );
+    assert_eq!(agreed(MARKED, &[send(1, 24)], &[1]), [head, vec![0; 24], hex("52239983")].concat());
 }
 
 #[test]
@@ -128,10 +109,7 @@ fn every_flipped_bit_is_caught() {
             wire[bit / 8] ^= 1 << (bit % 8);
             // A length that has grown leaves the FPDU unfinished.
             let result = deframe(framing, &wire, &[600]);
-            assert!(
-                result == Err(Error::Crc) || bit < 48 && result == Ok(vec![]),
-                "bit {bit}"
-            );
+            assert!(result == Err(Error::Crc) || bit < 48 && result == Ok(vec![]), "bit {bit}");
         }
     }
 }

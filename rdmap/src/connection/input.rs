@@ -110,9 +110,9 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                 (Some(_), _) | (None, Phase::Finished) => return input.len(),
                 (None, &Phase::AwaitingReply { pause, .. }) => self.take_reply(input, pause),
                 (None, Phase::Replied) => self.judge_early_fpdu().map(|()| 0).map_err(Error::from),
-                (None, Phase::Open) => self
-                    .take_fpdus(&input[used..], &mut scratch.ulpdu)
-                    .map_err(Error::from),
+                (None, Phase::Open) => {
+                    self.take_fpdus(&input[used..], &mut scratch.ulpdu).map_err(Error::from)
+                }
             };
             match step {
                 Ok(0) if self.error.is_none() || self.is_finished() => break,
@@ -167,20 +167,12 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                 let place = || table.place(stag, offset, payload).map(drop);
                 let at = Address { stag, offset };
                 // A close waits for a Read while its response keeps coming.
-                if self
-                    .sends
-                    .handle_read_response(at, header.last, payload, place)?
-                {
+                if self.sends.handle_read_response(at, header.last, payload, place)? {
                     self.timers.restart_close();
                 }
                 Ok(())
             }
-            Target::Untagged {
-                ulp_data,
-                queue,
-                msn,
-                offset,
-            } => {
+            Target::Untagged { ulp_data, queue, msn, offset } => {
                 let mid_message = match queue.checked_sub(1) {
                     None => self.receives.is_mid_message(),
                     Some(index) => self.inbound.control[index as usize].0.is_mid_message(),
@@ -209,9 +201,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     #[inline]
     fn handle_write(&mut self, at: Address, last: bool, payload: &[u8]) -> Result<(), Fault> {
         let table = &mut self.regions.table;
-        let placed = table
-            .place(at.stag, at.offset, payload)
-            .map_err(ddp::Error::from)?;
+        let placed = table.place(at.stag, at.offset, payload).map_err(ddp::Error::from)?;
         if !last {
             self.inbound.writing = placed.map(|_| at.stag).or(self.inbound.writing);
             return Ok(());
@@ -238,9 +228,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         payload: &[u8],
     ) -> Result<(), Fault> {
         if self.is_opening()
-            && self
-                .negotiated
-                .is_some_and(|agreed| agreed.rtr == Some(Rtr::Send))
+            && self.negotiated.is_some_and(|agreed| agreed.rtr == Some(Rtr::Send))
             && (opcode, last, payload.len()) == (Opcode::Send, true, 0)
         {
             return Ok(self.receives.skip(position)?);
@@ -248,20 +236,13 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         let Some(len) = self.receives.place(opcode, position, last, payload)? else {
             return Ok(());
         };
-        let mut received = Received {
-            len,
-            solicited: opcode.solicits(),
-            ..Received::default()
-        };
+        let mut received = Received { len, solicited: opcode.solicits(), ..Received::default() };
         if opcode.is_immediate() {
             received.immediate = Some(self.receives.immediate(len).ok_or(Fault::Length(opcode))?);
             received.len = 0;
         }
         if opcode.invalidates() {
-            self.regions
-                .table
-                .invalidate(stag)
-                .map_err(|_| Fault::Invalidate(stag))?;
+            self.regions.table.invalidate(stag).map_err(|_| Fault::Invalidate(stag))?;
             received.invalidated = Some(stag);
         }
         self.counters.messages_received += 1;
@@ -284,18 +265,12 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         };
         let message = &room[..len as usize];
         let response = match opcode {
-            Opcode::ReadRequest => Response::Read {
-                request: ReadRequest::parse(message)?,
-                msn,
-            },
-            Opcode::AtomicRequest => Response::Deferred {
-                request: AtomicRequest::parse(message)?,
-                msn,
-            },
+            Opcode::ReadRequest => Response::Read { request: ReadRequest::parse(message)?, msn },
+            Opcode::AtomicRequest => {
+                Response::Deferred { request: AtomicRequest::parse(message)?, msn }
+            }
             Opcode::AtomicResponse => {
-                return self
-                    .sends
-                    .handle_atomic_response(AtomicResponse::parse(message)?);
+                return self.sends.handle_atomic_response(AtomicResponse::parse(message)?);
             }
             _ => {
                 let terminate = Terminate::parse(message, opening)?;
@@ -312,8 +287,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             return Ok(());
         }
         let empty = matches!(response, Response::Read { request, .. } if request.len == 0);
-        self.responder
-            .admit(self.negotiated.map_or(0, |agreed| agreed.ird), empty)?;
+        self.responder.admit(self.negotiated.map_or(0, |agreed| agreed.ird), empty)?;
         self.responder.queue.push_back(response);
         let checked = match response {
             Response::Read { request, msn } => {

@@ -103,10 +103,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     #[inline]
     pub fn post(&mut self, work: Work<B>) -> Result<(), Refused<B>> {
         if let Err(reason) = self.admit(&work) {
-            return Err(Refused {
-                reason,
-                buffer: work.buffer,
-            });
+            return Err(Refused { reason, buffer: work.buffer });
         }
         self.sends.push(work);
         Ok(())
@@ -119,10 +116,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     #[inline]
     pub fn post_receive(&mut self, id: u64, buffer: B) -> Result<(), Refused<B>> {
         if self.error.is_some() {
-            return Err(Refused {
-                reason: Refusal::Closed,
-                buffer,
-            });
+            return Err(Refused { reason: Refusal::Closed, buffer });
         }
         self.receives.push(id, buffer);
         Ok(())
@@ -170,13 +164,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
         let (id, outcome) = self.regions.pop(end)?;
         let buffer = &mut B::default();
-        Some(f(Completion {
-            id,
-            kind: Kind::Watch,
-            outcome,
-            buffer,
-            signalled: true,
-        }))
+        Some(f(Completion { id, kind: Kind::Watch, outcome, buffer, signalled: true }))
     }
 
     /// The entries of the send queue and the receive queue that have not been polled.

@@ -53,10 +53,7 @@ pub(super) struct Filler<'a, 'b> {
 const BATCH_LIMIT: usize = 256 * 1024;
 
 /// Cards refuse STag 0 even in an empty message, and know an RTR's response by STag 1.
-const NOWHERE: Address = Address {
-    stag: Stag(1),
-    offset: 0,
-};
+const NOWHERE: Address = Address { stag: Stag(1), offset: 0 };
 
 impl Outbound {
     pub(super) fn new(first_msn: u32, sink: Stag) -> Self {
@@ -68,10 +65,7 @@ impl Outbound {
             terminate: None,
             held: false,
             shut: false,
-            sink: Address {
-                stag: sink,
-                offset: 0,
-            },
+            sink: Address { stag: sink, offset: 0 },
             msns: [first_msn; 4],
             current: None,
             last_turn: Turn::Work,
@@ -82,12 +76,7 @@ impl Outbound {
     fn untagged(&mut self, queue: Queue, ulp_data: u32) -> Target {
         let msn = self.msns[queue as usize];
         self.msns[queue as usize] = msn.wrapping_add(1);
-        Target::Untagged {
-            ulp_data,
-            queue: queue as u32,
-            msn,
-            offset: 0,
-        }
+        Target::Untagged { ulp_data, queue: queue as u32, msn, offset: 0 }
     }
 }
 
@@ -107,9 +96,7 @@ impl<'a> Filler<'a, '_> {
             {
                 self.opener(rtr, progress);
             }
-            let work = entries
-                .get(progress.framed)
-                .filter(|work| !progress.blocks(work, ord));
+            let work = entries.get(progress.framed).filter(|work| !progress.blocks(work, ord));
             let response = responder.queue.front();
             let response = response.filter(|it| !matches!(it, Response::Deferred { .. }));
             let turn = match (current, work, response) {
@@ -143,14 +130,10 @@ impl<'a> Filler<'a, '_> {
 
     /// Frames a message that fits any MULPDU.
     pub(super) fn short(&mut self, opcode: Opcode, payload: &[u8]) {
-        let target = opcode
-            .queue()
-            .map_or(NOWHERE.into(), |queue| self.out.untagged(queue, 0));
+        let target = opcode.queue().map_or(NOWHERE.into(), |queue| self.out.untagged(queue, 0));
         let segment =
             Segmenter::new(opcode.control(), target, payload.len() as u32).next(self.mulpdu);
-        self.out
-            .framer
-            .frame_copied(self.batch, &segment.header.emit(), [payload]);
+        self.out.framer.frame_copied(self.batch, &segment.header.emit(), [payload]);
         self.counters.fpdus_sent += 1;
     }
 
@@ -164,11 +147,7 @@ impl<'a> Filler<'a, '_> {
             Rtr::Send => self.short(Opcode::Send, &[]),
             Rtr::Write => self.short(Opcode::Write, &[]),
             Rtr::Read => {
-                let request = ReadRequest {
-                    sink: NOWHERE,
-                    len: 0,
-                    source: NOWHERE,
-                };
+                let request = ReadRequest { sink: NOWHERE, len: 0, source: NOWHERE };
                 self.short(Opcode::ReadRequest, &request.emit());
                 progress.expect(Expects::read(NOWHERE, 0, false), true);
             }
@@ -187,22 +166,14 @@ impl<'a> Filler<'a, '_> {
         let mut segmenter = match (resume, work.operation) {
             (Some(segmenter), _) => segmenter,
             (None, Operation::Write(at)) => Segmenter::new(Opcode::Write.control(), at.into(), len),
-            (
-                None,
-                Operation::Send {
-                    solicited,
-                    invalidate,
-                },
-            ) => {
+            (None, Operation::Send { solicited, invalidate }) => {
                 let opcode = match (solicited, invalidate) {
                     (false, None) => Opcode::Send,
                     (false, Some(_)) => Opcode::SendInvalidate,
                     (true, None) => Opcode::SendSolicited,
                     (true, Some(_)) => Opcode::SendSolicitedInvalidate,
                 };
-                let target = self
-                    .out
-                    .untagged(Queue::Send, invalidate.map_or(0, |stag| stag.0));
+                let target = self.out.untagged(Queue::Send, invalidate.map_or(0, |stag| stag.0));
                 Segmenter::new(opcode.control(), target, len)
             }
             (None, Operation::Read(source)) => {
@@ -216,19 +187,12 @@ impl<'a> Filler<'a, '_> {
             }
             (None, Operation::Atomic(target, atomic)) => {
                 let id = self.out.msns[Queue::Request as usize];
-                self.short(
-                    Opcode::AtomicRequest,
-                    &AtomicRequest { id, target, atomic }.emit(),
-                );
+                self.short(Opcode::AtomicRequest, &AtomicRequest { id, target, atomic }.emit());
                 progress.expect(Expects::Atomic { id }, false);
                 return None;
             }
             (None, Operation::Immediate { data, solicited }) => {
-                let opcode = if solicited {
-                    Opcode::ImmediateSolicited
-                } else {
-                    Opcode::Immediate
-                };
+                let opcode = if solicited { Opcode::ImmediateSolicited } else { Opcode::Immediate };
                 self.short(opcode, &data.to_be_bytes());
                 return None;
             }
@@ -272,11 +236,8 @@ impl<'a> Filler<'a, '_> {
             }
             return Ok(None);
         };
-        let start = Segmenter::new(
-            Opcode::ReadResponse.control(),
-            request.sink.into(),
-            request.len,
-        );
+        let start =
+            Segmenter::new(Opcode::ReadResponse.control(), request.sink.into(), request.len);
         let mut segmenter = resume.unwrap_or(start);
         // Checked anew for each batch, since the STag may have been revoked in between.
         let done = segmenter.done() as usize;

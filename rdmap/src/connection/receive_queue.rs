@@ -52,9 +52,7 @@ impl<B: Sink> ReceiveQueue<B> {
 
     /// Takes a Send RTR, which uses up an MSN and no receive (RFC 6581 section 9.2).
     pub(super) fn skip(&mut self, position: (u32, u32)) -> Result<(), ddp::Error> {
-        self.queue
-            .place(Some(&mut [][..]), position, true, &[])
-            .map(drop)
+        self.queue.place(Some(&mut [][..]), position, true, &[]).map(drop)
     }
 
     /// Places a segment in the receive that is due, and gives the message's length if it is whole.
@@ -71,26 +69,18 @@ impl<B: Sink> ReceiveQueue<B> {
         {
             self.entries.extend(source.take());
         }
-        let buffer = self
-            .entries
-            .get_mut(self.delivered.len())
-            .map(|(_, buffer)| buffer);
+        let buffer = self.entries.get_mut(self.delivered.len()).map(|(_, buffer)| buffer);
         match opcode.is_immediate() {
-            true => self.queue.place(
-                buffer.map(|_| &mut self.immediate[..]),
-                position,
-                last,
-                payload,
-            ),
+            true => {
+                self.queue.place(buffer.map(|_| &mut self.immediate[..]), position, last, payload)
+            }
             false => self.queue.place(buffer, position, last, payload),
         }
     }
 
     /// The Immediate Data just placed, if `len` is the length it must have.
     pub(super) fn immediate(&self, len: u32) -> Option<u64> {
-        Some(u64::from_be_bytes(
-            self.immediate[..len as usize].try_into().ok()?,
-        ))
+        Some(u64::from_be_bytes(self.immediate[..len as usize].try_into().ok()?))
     }
 
     #[inline]

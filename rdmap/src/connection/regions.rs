@@ -35,23 +35,14 @@ enum Watch {
 impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Opens `region` to the peer, with its first byte at tagged offset `base`.
     pub fn expose(&mut self, region: R, base: u64, access: Access) -> Result<Stag, Refused<R>> {
-        let inserted = self
-            .regions
-            .table
-            .insert(Watched::new(region), base, access);
-        inserted.map_err(|watched| Refused {
-            reason: Refusal::Wrap,
-            buffer: watched.region,
-        })
+        let inserted = self.regions.table.insert(Watched::new(region), base, access);
+        inserted.map_err(|watched| Refused { reason: Refusal::Wrap, buffer: watched.region })
     }
 
     /// Like [`expose`](Self::expose), under an STag that was issued elsewhere. Hands the region back
     /// if that is in use, or its end would wrap.
     pub fn expose_as(&mut self, stag: Stag, region: R, base: u64, access: Access) -> Result<(), R> {
-        let inserted = self
-            .regions
-            .table
-            .insert_as(stag, Watched::new(region), base, access);
+        let inserted = self.regions.table.insert_as(stag, Watched::new(region), base, access);
         inserted.map(drop).map_err(|watched| watched.region)
     }
 
@@ -73,9 +64,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// [`Outcome::Closed`].
     pub fn watch(&mut self, stag: Stag, id: u64) -> Result<(), Refusal> {
         let Regions { table, watches } = &mut self.regions;
-        let watched = table
-            .region_mut(stag)
-            .ok_or(Refusal::Sink(AccessError::InvalidStag))?;
+        let watched = table.region_mut(stag).ok_or(Refusal::Sink(AccessError::InvalidStag))?;
         watches.end(watched, Outcome::Closed);
         watches.waiting += 1;
         if let Watch::Changed = std::mem::replace(&mut watched.watch, Watch::Waiting(id)) {
@@ -87,19 +76,14 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
 
 impl<R: Region> Regions<R> {
     pub(super) fn new(key: [u8; 16]) -> Self {
-        Self {
-            table: Table::new(key),
-            watches: Watches::default(),
-        }
+        Self { table: Table::new(key), watches: Watches::default() }
     }
 
     /// The next watch that has ended. If there is an `end`, all have.
     #[inline]
     pub(super) fn pop(&mut self, end: Option<Outcome>) -> Option<(u64, Outcome)> {
         if let (Some(end), 1..) = (end, self.watches.waiting) {
-            self.table
-                .regions_mut()
-                .for_each(|watched| _ = self.watches.end(watched, end));
+            self.table.regions_mut().for_each(|watched| _ = self.watches.end(watched, end));
         }
         self.watches.ended.pop_front()
     }
@@ -128,10 +112,7 @@ impl Watches {
 
 impl<R> Watched<R> {
     fn new(region: R) -> Self {
-        Self {
-            region,
-            watch: Watch::Unchanged,
-        }
+        Self { region, watch: Watch::Unchanged }
     }
 }
 

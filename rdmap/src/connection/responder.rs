@@ -51,11 +51,7 @@ impl Responder {
             // siw rounds its ORD up like this.
             _ => usize::from(ird).next_power_of_two(),
         };
-        if self.queue.len() < room {
-            Ok(())
-        } else {
-            Err(Fault::Ird(ird))
-        }
+        if self.queue.len() < room { Ok(()) } else { Err(Fault::Ird(ird)) }
     }
 
     /// Runs the atomics that no unanswered Read precedes.
@@ -71,10 +67,7 @@ impl Responder {
                 Response::Deferred { request, msn } => {
                     let original = run(regions, &request)
                         .map_err(|fault| Denied::new(fault, Opcode::AtomicRequest, msn, None))?;
-                    *response = Response::Atomic(AtomicResponse {
-                        id: request.id,
-                        original,
-                    });
+                    *response = Response::Atomic(AtomicResponse { id: request.id, original });
                 }
             }
         }
@@ -90,23 +83,11 @@ impl Denied {
         read: Option<ReadRequest>,
     ) -> Box<Self> {
         let queue = Queue::Request as u32;
-        let target = Target::Untagged {
-            ulp_data: 0,
-            queue,
-            msn,
-            offset: 0,
-        };
+        let target = Target::Untagged { ulp_data: 0, queue, msn, offset: 0 };
         let len = read.map_or(AtomicRequest::LEN, |_| ReadRequest::LEN);
         let terminate = Terminate {
             segment_len: Some((Header::UNTAGGED_LEN + len) as u16),
-            ddp_header: Some(
-                Header {
-                    last: true,
-                    ulp_control: opcode.control(),
-                    target,
-                }
-                .emit(),
-            ),
+            ddp_header: Some(Header { last: true, ulp_control: opcode.control(), target }.emit()),
             read_request: read,
             ..Terminate::new(fault.code())
         };

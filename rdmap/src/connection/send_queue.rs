@@ -37,27 +37,13 @@ pub(super) struct Request {
 }
 
 pub(super) enum Expects {
-    Read {
-        sink: Address,
-        len: u32,
-        into_region: bool,
-        fill: Fill,
-        placed: u64,
-    },
-    Atomic {
-        id: u32,
-    },
+    Read { sink: Address, len: u32, into_region: bool, fill: Fill, placed: u64 },
+    Atomic { id: u32 },
 }
 
 impl Expects {
     pub(super) fn read(sink: Address, len: u32, into_region: bool) -> Self {
-        Self::Read {
-            sink,
-            len,
-            into_region,
-            fill: Fill::default(),
-            placed: 0,
-        }
+        Self::Read { sink, len, into_region, fill: Fill::default(), placed: 0 }
     }
 }
 
@@ -105,9 +91,7 @@ impl<B: Source + Sink> SendQueue<B> {
     /// Whether there is work that may be framed now.
     #[inline]
     pub(super) fn is_ready(&self, ord: usize) -> bool {
-        self.entries
-            .get(self.progress.framed)
-            .is_some_and(|work| !self.progress.blocks(work, ord))
+        self.entries.get(self.progress.framed).is_some_and(|work| !self.progress.blocks(work, ord))
     }
 
     /// Whether posted work waits for nothing but room in TCP.
@@ -130,17 +114,11 @@ impl<B: Source + Sink> SendQueue<B> {
 
     /// Whether any posted Read or atomic is unanswered, sent or not.
     pub(super) fn has_requests(&self) -> bool {
-        self.entries
-            .iter()
-            .filter(|work| work.operation.is_request())
-            .count()
-            > self.answers.len()
+        self.entries.iter().filter(|work| work.operation.is_request()).count() > self.answers.len()
     }
 
     pub(super) fn forget_rtr(&mut self) {
-        self.progress
-            .requests
-            .retain(|request| request.serial.is_some());
+        self.progress.requests.retain(|request| request.serial.is_some());
     }
 
     /// Notes that TCP has taken all that was framed.
@@ -198,14 +176,7 @@ impl<B: Source + Sink> SendQueue<B> {
     ) -> Result<bool, Fault> {
         let Some(Request {
             serial,
-            expects:
-                Expects::Read {
-                    sink,
-                    len,
-                    into_region,
-                    fill,
-                    placed,
-                },
+            expects: Expects::Read { sink, len, into_region, fill, placed },
         }) = self.progress.requests.front_mut()
         else {
             return Err(match payload {
@@ -245,10 +216,7 @@ impl<B: Source + Sink> SendQueue<B> {
 
     pub(super) fn handle_atomic_response(&mut self, response: AtomicResponse) -> Result<(), Fault> {
         match self.progress.requests.front() {
-            Some(Request {
-                expects: Expects::Atomic { id },
-                ..
-            }) if *id == response.id => {
+            Some(Request { expects: Expects::Atomic { id }, .. }) if *id == response.id => {
                 self.answer(Outcome::Fetched(response.original));
                 Ok(())
             }
@@ -257,10 +225,7 @@ impl<B: Source + Sink> SendQueue<B> {
     }
 
     fn answer(&mut self, outcome: Outcome) {
-        if let Some(Request {
-            serial: Some(_), ..
-        }) = self.progress.requests.pop_front()
-        {
+        if let Some(Request { serial: Some(_), .. }) = self.progress.requests.pop_front() {
             self.answers.push_back(outcome);
         }
     }

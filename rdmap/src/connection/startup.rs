@@ -41,10 +41,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
 
     /// A responder that has read `request`. `key` must be random: it makes STags unguessable.
     pub fn responder(config: Config, peer: SocketAddr, key: [u8; 16], request: Frame) -> Self {
-        Self {
-            peer_frame: Some(request),
-            ..Self::new(config, peer, key, Role::Responder)
-        }
+        Self { peer_frame: Some(request), ..Self::new(config, peer, key, Role::Responder) }
     }
 
     /// Queues the Request. With `pause`, the connection stops after the Reply until
@@ -54,10 +51,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             return Err(Refusal::Stage);
         }
         let request = self.config.mpa.request(private_data)?;
-        self.phase = Phase::AwaitingReply {
-            private_data: request.private_data.clone(),
-            pause,
-        };
+        self.phase = Phase::AwaitingReply { private_data: request.private_data.clone(), pause };
         self.outbound.startup = Some(Box::new(request));
         Ok(())
     }
@@ -65,11 +59,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Starts over in revision 1, for a new TCP connection, if a revision 2 Request drew not one
     /// byte (RFC 6581 section 10). The driver asks before it reports the old one's end.
     pub fn fall_back(&mut self) -> bool {
-        let Phase::AwaitingReply {
-            private_data,
-            pause,
-        } = self.phase.clone()
-        else {
+        let Phase::AwaitingReply { private_data, pause } = self.phase.clone() else {
             return false;
         };
         if self.config.mpa.revision == Revision::One || self.counters.bytes_received > 0 {
@@ -104,10 +94,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             return Err(Refusal::Stage);
         };
         let (reply, agreed) = self.config.mpa.accept(request, private_data)?;
-        let first = self.config.policy.responder(Peer {
-            address: self.peer,
-            frame: request,
-        });
+        let first = self.config.policy.responder(Peer { address: self.peer, frame: request });
         self.outbound.startup = Some(Box::new(reply));
         self.outbound.held = first == FirstSend::Hold;
         self.phase = Phase::Open;
@@ -178,10 +165,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             return Ok(());
         }
         self.counters.early_fpdu = true;
-        let peer = self.peer_frame.as_ref().map(|frame| Peer {
-            address: self.peer,
-            frame,
-        });
+        let peer = self.peer_frame.as_ref().map(|frame| Peer { address: self.peer, frame });
         match peer.map(|peer| self.config.policy.early_fpdu(peer)) {
             Some(EarlyFpdu::Fail) => Err(mpa::Error::EarlyFpdu.into()),
             _ => Ok(()),

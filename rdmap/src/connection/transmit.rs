@@ -106,8 +106,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                 written = write(slices);
                 let mut skip = written;
                 for slice in slices {
-                    self.backlog
-                        .extend(slice.get(skip..).unwrap_or_default(), &mut scratch.spares);
+                    self.backlog.extend(slice.get(skip..).unwrap_or_default(), &mut scratch.spares);
                     skip = skip.saturating_sub(slice.len());
                 }
             });

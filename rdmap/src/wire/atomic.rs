@@ -56,12 +56,7 @@ impl Atomic {
 
     /// A compare and swap of all 64 bits.
     pub fn compare_swap(compare: u64, swap: u64) -> Self {
-        Self::CompareSwap {
-            compare,
-            compare_mask: !0,
-            swap,
-            swap_mask: !0,
-        }
+        Self::CompareSwap { compare, compare_mask: !0, swap, swap_mask: !0 }
     }
 
     /// The value that `original` becomes.
@@ -71,15 +66,12 @@ impl Atomic {
             Self::FetchAdd { add, mask } => {
                 (original & !mask).wrapping_add(add & !mask) ^ ((original ^ add) & mask)
             }
-            Self::CompareSwap {
-                compare,
-                compare_mask,
-                swap,
-                swap_mask,
-            } => match (compare ^ original) & compare_mask {
-                0 => original & !swap_mask | swap & swap_mask,
-                _ => original,
-            },
+            Self::CompareSwap { compare, compare_mask, swap, swap_mask } => {
+                match (compare ^ original) & compare_mask {
+                    0 => original & !swap_mask | swap & swap_mask,
+                    _ => original,
+                }
+            }
         }
     }
 }
@@ -91,20 +83,12 @@ impl AtomicRequest {
     /// Reads the payload of an Atomic Request.
     pub fn parse(payload: &[u8]) -> Result<Self, Fault> {
         let bytes = &mut exactly(Self::LEN, Opcode::AtomicRequest, payload)?;
-        let (code, id, target) = (
-            bytes.get_u32() as u8 & 0xf,
-            bytes.get_u32(),
-            Address::get(bytes),
-        );
+        let (code, id, target) =
+            (bytes.get_u32() as u8 & 0xf, bytes.get_u32(), Address::get(bytes));
         let [data, mask, compare, compare_mask] = std::array::from_fn(|_| bytes.get_u64());
         let atomic = match code {
             FETCH_ADD => Atomic::FetchAdd { add: data, mask },
-            CMP_SWAP => Atomic::CompareSwap {
-                compare,
-                compare_mask,
-                swap: data,
-                swap_mask: mask,
-            },
+            CMP_SWAP => Atomic::CompareSwap { compare, compare_mask, swap: data, swap_mask: mask },
             _ => return Err(Fault::AtomicCode(code)),
         };
         Ok(Self { id, target, atomic })
@@ -114,21 +98,16 @@ impl AtomicRequest {
     pub fn emit(&self) -> [u8; Self::LEN] {
         let (code, operands) = match self.atomic {
             Atomic::FetchAdd { add, mask } => (FETCH_ADD, [add, mask, 0, !0]),
-            Atomic::CompareSwap {
-                compare,
-                compare_mask,
-                swap,
-                swap_mask,
-            } => (CMP_SWAP, [swap, swap_mask, compare, compare_mask]),
+            Atomic::CompareSwap { compare, compare_mask, swap, swap_mask } => {
+                (CMP_SWAP, [swap, swap_mask, compare, compare_mask])
+            }
         };
         let mut bytes = [0; Self::LEN];
         let out = &mut &mut bytes[..];
         out.put_u32(code.into());
         out.put_u32(self.id);
         self.target.put(out);
-        operands
-            .into_iter()
-            .for_each(|operand| out.put_u64(operand));
+        operands.into_iter().for_each(|operand| out.put_u64(operand));
         bytes
     }
 }
@@ -140,10 +119,7 @@ impl AtomicResponse {
     /// Reads the payload of an Atomic Response.
     pub fn parse(payload: &[u8]) -> Result<Self, Fault> {
         let mut bytes = exactly(Self::LEN, Opcode::AtomicResponse, payload)?;
-        Ok(Self {
-            id: bytes.get_u32(),
-            original: bytes.get_u64(),
-        })
+        Ok(Self { id: bytes.get_u32(), original: bytes.get_u64() })
     }
 
     /// The payload's bytes.

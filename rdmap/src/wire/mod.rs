@@ -14,7 +14,5 @@ use crate::Fault;
 
 /// `payload`, if it has the one length that `opcode` allows.
 fn exactly(len: usize, opcode: Opcode, payload: &[u8]) -> Result<&[u8], Fault> {
-    (payload.len() == len)
-        .then_some(payload)
-        .ok_or(Fault::Length(opcode))
+    (payload.len() == len).then_some(payload).ok_or(Fault::Length(opcode))
 }

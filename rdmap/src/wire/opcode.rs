@@ -54,10 +54,7 @@ impl Opcode {
     pub fn of(header: &Header) -> Result<Self, Fault> {
         let queue = match header.target {
             Target::Tagged { .. } => None,
-            Target::Untagged {
-                queue: queue @ 0..=3,
-                ..
-            } => Some(queue),
+            Target::Untagged { queue: queue @ 0..=3, .. } => Some(queue),
             Target::Untagged { queue, .. } => return Err(ddp::Error::Queue(queue).into()),
         };
         let (version, number) = (header.ulp_control >> 6, header.ulp_control & 0xf);
@@ -126,10 +123,7 @@ const TABLE: [(Opcode, &str); 12] = [
     (Opcode::Send, "Send"),
     (Opcode::SendInvalidate, "Send with Invalidate"),
     (Opcode::SendSolicited, "Send with SE"),
-    (
-        Opcode::SendSolicitedInvalidate,
-        "Send with SE and Invalidate",
-    ),
+    (Opcode::SendSolicitedInvalidate, "Send with SE and Invalidate"),
     (Opcode::Terminate, "Terminate"),
     (Opcode::Immediate, "Immediate Data"),
     (Opcode::ImmediateSolicited, "Immediate Data with SE"),

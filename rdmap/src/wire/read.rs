@@ -33,11 +33,7 @@ impl ReadRequest {
     /// Reads the payload of a Read Request.
     pub fn parse(payload: &[u8]) -> Result<Self, Fault> {
         let bytes = &mut exactly(Self::LEN, Opcode::ReadRequest, payload)?;
-        Ok(Self {
-            sink: Address::get(bytes),
-            len: bytes.get_u32(),
-            source: Address::get(bytes),
-        })
+        Ok(Self { sink: Address::get(bytes), len: bytes.get_u32(), source: Address::get(bytes) })
     }
 
     /// The payload's bytes.
@@ -52,24 +48,14 @@ impl ReadRequest {
 
     /// What is left of the request once `done` bytes are answered (RFC 5040 section 4.8).
     pub(crate) fn after(&self, done: u32) -> Self {
-        let advance = |at: Address| Address {
-            offset: at.offset.wrapping_add(done.into()),
-            ..at
-        };
-        Self {
-            sink: advance(self.sink),
-            len: self.len - done,
-            source: advance(self.source),
-        }
+        let advance = |at: Address| Address { offset: at.offset.wrapping_add(done.into()), ..at };
+        Self { sink: advance(self.sink), len: self.len - done, source: advance(self.source) }
     }
 }
 
 impl Address {
     pub(super) fn get(bytes: &mut impl Buf) -> Self {
-        Self {
-            stag: Stag(bytes.get_u32()),
-            offset: bytes.get_u64(),
-        }
+        Self { stag: Stag(bytes.get_u32()), offset: bytes.get_u64() }
     }
 
     pub(super) fn put(self, out: &mut impl BufMut) {

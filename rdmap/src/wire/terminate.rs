@@ -38,13 +38,7 @@ pub struct TerminateCode {
 impl Terminate {
     /// A Terminate that quotes nothing.
     pub fn new(code: TerminateCode) -> Self {
-        Self {
-            code,
-            segment_len: None,
-            ddp_header: None,
-            read_request: None,
-            mirrored: false,
-        }
+        Self { code, segment_len: None, ddp_header: None, read_request: None, mirrored: false }
     }
 
     /// Reads the payload of a Terminate. A quote that is cut short is left out.
@@ -72,24 +66,16 @@ impl Terminate {
                 let unlikely = straight.meaning().is_none() || misplaced;
                 unlikely && swapped.meaning().is_some()
             };
-        let (code, flags) = if mirrored {
-            (swapped, flags.reverse_bits())
-        } else {
-            (straight, flags)
-        };
-        let mut terminate = Self {
-            mirrored,
-            ..Self::new(code)
-        };
+        let (code, flags) =
+            if mirrored { (swapped, flags.reverse_bits()) } else { (straight, flags) };
+        let mut terminate = Self { mirrored, ..Self::new(code) };
         let Some((len, mut quotes)) = quotes.split_first_chunk() else {
             return Ok(terminate);
         };
         terminate.segment_len = (flags & M != 0).then(|| u16::from_be_bytes(*len));
         if flags & D != 0 {
             terminate.ddp_header = HeaderBytes::of(quotes);
-            quotes = terminate
-                .ddp_header
-                .map_or(&[], |header| &quotes[header.len()..]);
+            quotes = terminate.ddp_header.map_or(&[], |header| &quotes[header.len()..]);
         }
         if flags & R != 0 {
             let quote = quotes.get(..ReadRequest::LEN);
@@ -100,11 +86,7 @@ impl Terminate {
 
     /// Appends the payload to `out`. Headers that are not quoted are absent, not zeroed.
     pub fn emit(&self, out: &mut impl BufMut) {
-        let TerminateCode {
-            layer,
-            error_type,
-            code,
-        } = self.code;
+        let TerminateCode { layer, error_type, code } = self.code;
         let flags = self.segment_len.map_or(0, |_| M)
             | self.ddp_header.map_or(0, |_| D)
             | self.read_request.map_or(0, |_| R);
@@ -124,11 +106,7 @@ impl Terminate {
 impl TerminateCode {
     /// The code written `layer/error_type/code`.
     pub const fn new(layer: u8, error_type: u8, code: u8) -> Self {
-        Self {
-            layer,
-            error_type,
-            code,
-        }
+        Self { layer, error_type, code }
     }
 
     /// What the code stands for, if an RFC assigns it.
@@ -183,17 +161,8 @@ impl fmt::Display for TerminateCode {
 impl fmt::Display for Terminate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let meaning = self.code.meaning().unwrap_or("unassigned code");
-        let layout = if self.mirrored {
-            " in siw's mirrored layout"
-        } else {
-            ""
-        };
-        write!(
-            f,
-            "{meaning} (Terminate {}{layout}, {})",
-            self.code,
-            self.code.section()
-        )
+        let layout = if self.mirrored { " in siw's mirrored layout" } else { "" };
+        write!(f, "{meaning} (Terminate {}{layout}, {})", self.code, self.code.section())
     }
 }
 

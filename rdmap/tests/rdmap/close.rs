@@ -14,39 +14,21 @@ fn a_close_finishes_posted_work_and_leaves_the_other_half_open() {
     pair.client.post(5, Operation::Read(region), [0]);
     pair.client.post(6, Operation::SEND, [1]);
     pair.client.conn.close();
-    assert_eq!(
-        refusal(&mut pair.client, Operation::SEND, 1),
-        Refusal::Closed
-    );
+    assert_eq!(refusal(&mut pair.client, Operation::SEND, 1), Refusal::Closed);
     pair.run();
     let states = |pair: &Pair| [pair.client.conn.state(), pair.server.conn.state()];
     assert_eq!(states(&pair), [State::Closing, State::PeerClosed]);
-    assert_eq!(
-        pair.client.outcomes(),
-        [(5, Outcome::Done), (6, Outcome::Done)]
-    );
-    assert_eq!(
-        pair.server.outcomes(),
-        [(1, received(1)), (2, Outcome::Closed)]
-    );
+    assert_eq!(pair.client.outcomes(), [(5, Outcome::Done), (6, Outcome::Done)]);
+    assert_eq!(pair.server.outcomes(), [(1, received(1)), (2, Outcome::Closed)]);
 
-    assert_eq!(
-        refusal(&mut pair.server, Operation::Read(REMOTE), 1),
-        Refusal::Closed
-    );
+    assert_eq!(refusal(&mut pair.server, Operation::Read(REMOTE), 1), Refusal::Closed);
     pair.server.receive(7, 1);
     pair.server.post(8, Operation::SEND, [2]);
     pair.server.conn.close();
     pair.run();
     assert_eq!(states(&pair), [State::Closed; 2]);
-    assert_eq!(
-        pair.server.outcomes(),
-        [(8, Outcome::Done), (7, Outcome::Closed)]
-    );
-    assert_eq!(
-        pair.client.outcomes(),
-        [(3, received(1)), (4, Outcome::Closed)]
-    );
+    assert_eq!(pair.server.outcomes(), [(8, Outcome::Done), (7, Outcome::Closed)]);
+    assert_eq!(pair.client.outcomes(), [(3, received(1)), (4, Outcome::Closed)]);
     pair.client.conn.abort();
     assert_eq!(pair.client.conn.error(), None);
 }
@@ -63,14 +45,8 @@ fn a_close_during_startup_still_sends_what_was_posted() {
     pair.server.conn.accept(b"").unwrap();
     pair.server.conn.close();
     pair.run();
-    assert_eq!(
-        pair.server.outcomes(),
-        [(3, Outcome::Done), (2, received(1))]
-    );
-    assert_eq!(
-        [pair.client.conn.state(), pair.server.conn.state()],
-        [State::Closed; 2]
-    );
+    assert_eq!(pair.server.outcomes(), [(3, Outcome::Done), (2, received(1))]);
+    assert_eq!([pair.client.conn.state(), pair.server.conn.state()], [State::Closed; 2]);
 }
 
 #[test]
@@ -85,22 +61,12 @@ fn a_fin_is_clean_only_between_messages() {
             let mut end = established(Config::default());
             end.expose([0; 2], Access::all());
             end.receive(1, 2);
-            let bytes = message
-                .clone()
-                .split(1)
-                .map(|it| end.frame(&it.emit()))
-                .concat();
+            let bytes = message.clone().split(1).map(|it| end.frame(&it.emit())).concat();
             let Some(head) = bytes.get(..cut) else { break };
             end.send_bytes(head);
             end.send_fin();
-            let expected = (1..bytes.len())
-                .contains(&cut)
-                .then_some(Error::Cut(Wait::Message));
-            assert_eq!(
-                end.conn.error().copied(),
-                expected,
-                "{cut} bytes of {message:?}"
-            );
+            let expected = (1..bytes.len()).contains(&cut).then_some(Error::Cut(Wait::Message));
+            assert_eq!(end.conn.error().copied(), expected, "{cut} bytes of {message:?}");
             assert_eq!(end.outcomes()[0].1 == Outcome::Flushed, expected.is_some());
         }
     }
@@ -109,10 +75,9 @@ fn a_fin_is_clean_only_between_messages() {
 #[test]
 fn a_fin_fails_work_that_can_no_longer_finish() {
     let held = Script::accepting(Config::default(), &request("40 01 0000"));
-    for (mut end, wait) in [
-        (established(Config::default()), Wait::Response),
-        (held, Wait::FirstFpdu),
-    ] {
+    for (mut end, wait) in
+        [(established(Config::default()), Wait::Response), (held, Wait::FirstFpdu)]
+    {
         end.post(1, Operation::Read(REMOTE), [0]);
         end.drive();
         end.send_fin();
@@ -139,10 +104,7 @@ fn a_request_before_the_peers_fin_is_answered_and_one_that_crosses_ours_is_not()
     end.input(&fpdu);
     end.conn.close();
     end.send_fin();
-    assert_eq!(
-        (end.opcodes(), end.conn.state()),
-        (vec![op::READ_RESPONSE], State::Closed)
-    );
+    assert_eq!((end.opcodes(), end.conn.state()), (vec![op::READ_RESPONSE], State::Closed));
 
     let mut end = established(Config::default());
     end.conn.close();
@@ -194,13 +156,7 @@ fn an_abort_flushes_all_but_what_was_delivered() {
     let flushed = Outcome::Flushed;
     assert_eq!(
         outcomes,
-        [
-            (1, received(1)),
-            (2, flushed),
-            (3, Outcome::Done),
-            (4, flushed),
-            (5, flushed)
-        ]
+        [(1, received(1)), (2, flushed), (3, Outcome::Done), (4, flushed), (5, flushed)]
     );
     assert!(end.conn.post_receive(6, [0].into()).is_err());
 }
@@ -212,8 +168,5 @@ fn a_lost_transport_ends_all_at_once() {
     end.transmit(1);
     end.conn.handle_transport_error();
     assert!(end.conn.is_finished() && !end.conn.wants_transmit() && !end.conn.wants_input());
-    assert_eq!(
-        (end.drive(), end.outcomes()),
-        (None, vec![(1, Outcome::Flushed)])
-    );
+    assert_eq!((end.drive(), end.outcomes()), (None, vec![(1, Outcome::Flushed)]));
 }

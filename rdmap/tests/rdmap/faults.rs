@@ -27,12 +27,7 @@ impl Victim {
         end.drive();
         let sink = end.sent[0].address(0);
         end.sent.clear();
-        Self {
-            end,
-            open,
-            closed,
-            sink,
-        }
+        Self { end, open, closed, sink }
     }
 
     /// Checks that `bytes` draw `expected` and nothing else, and that a Write behind them is dropped.
@@ -40,11 +35,7 @@ impl Victim {
     fn suffers(mut self, what: &str, bytes: Vec<u8>, expected: &[u8]) {
         let behind = self.end.frame(&write(self.open, 1).emit());
         self.end.send_bytes(&[bytes, behind].concat());
-        assert_eq!(
-            (self.end.sent.len(), terminate(&self.end)),
-            (1, expected),
-            "{what}"
-        );
+        assert_eq!((self.end.sent.len(), terminate(&self.end)), (1, expected), "{what}");
         for region in [self.open, self.closed] {
             assert_eq!(self.end.memory(region), [STALE; 16], "{what}");
         }
@@ -53,10 +44,7 @@ impl Victim {
         let Some(Error::Fault(fault)) = self.end.conn.error() else {
             panic!("{what}: {:?}", self.end.conn.error());
         };
-        assert!(
-            fault.code().meaning().is_some() && fault.section().starts_with("RFC "),
-            "{what}"
-        );
+        assert!(fault.code().meaning().is_some() && fault.section().starts_with("RFC "), "{what}");
         // Closing with input unread would reset TCP, and the Terminate could be lost.
         assert!(self.end.conn.wants_input());
         self.end.send_fin();
@@ -87,9 +75,7 @@ fn untagged(opcode: u8, len: usize) -> Segment {
 #[test]
 fn each_bad_segment_is_quoted() {
     // STags are drawn from a fixed key, so each victim has the same.
-    let Victim {
-        open, closed, sink, ..
-    } = Victim::new();
+    let Victim { open, closed, sink, .. } = Victim::new();
     let (unknown, top) = (at(7, 0x1000), at(open.stag.0, u64::MAX - 7));
     let whole_response = response(sink, 8);
     #[rustfmt::skip]
@@ -152,10 +138,7 @@ fn each_bad_segment_is_quoted() {
         let len = (bad.emit().len() as u16).to_be_bytes();
         let expected = [&u16::to_be_bytes(code)[..], &[flags, 0], &len, &quote].concat();
         let mut victim = Victim::new();
-        let bytes = segments
-            .iter()
-            .flat_map(|it| victim.end.frame(&it.emit()))
-            .collect();
+        let bytes = segments.iter().flat_map(|it| victim.end.frame(&it.emit())).collect();
         victim.suffers(what, bytes, &expected);
     }
 }
@@ -198,10 +181,7 @@ fn the_terminate_follows_the_fpdu_in_flight_and_reports_the_first_fault() {
     end.send([&send(9, b""), &write(at(7, 0), 1)]);
     assert_eq!(terminate(&end)[..2], [0x12, 3]);
     assert_eq!(end.opcodes(), [op::SEND, op::TERMINATE]);
-    assert_eq!(
-        end.outcomes(),
-        [(1, Outcome::Flushed), (2, Outcome::Flushed)]
-    );
+    assert_eq!(end.outcomes(), [(1, Outcome::Flushed), (2, Outcome::Flushed)]);
     // A peer that never closes is not waited for for ever.
     end.wait(10 * SECOND);
     assert!(end.conn.is_finished() && cause(&end).contains("MSN 9"));
@@ -219,17 +199,9 @@ fn the_peer_learns_the_cause() {
         cause(&pair.client),
         "terminated by the peer: access rights violation (Terminate 0/1/02, RFC 5040 section 4.8)"
     );
-    let Some(Error::Terminated(it)) = pair.client.conn.error() else {
-        unreachable!()
-    };
-    assert_eq!(
-        (it.segment_len, it.read_request.unwrap().source),
-        (Some(46), source)
-    );
-    assert_eq!(
-        pair.client.outcomes(),
-        [(1, Outcome::Flushed), (2, Outcome::Flushed)]
-    );
+    let Some(Error::Terminated(it)) = pair.client.conn.error() else { unreachable!() };
+    assert_eq!((it.segment_len, it.read_request.unwrap().source), (Some(46), source));
+    assert_eq!(pair.client.outcomes(), [(1, Outcome::Flushed), (2, Outcome::Flushed)]);
     assert!(pair.client.conn.is_finished() && pair.server.conn.is_finished());
 }
 
@@ -242,10 +214,7 @@ fn a_send_waits_for_a_late_receive_and_so_does_all_behind_it() {
         end.wait(SECOND - MS);
         assert!(!end.conn.wants_input() && end.conn.is_starved());
         assert_eq!(
-            (
-                end.memory(region)[0],
-                end.conn.counters().receiver_not_ready
-            ),
+            (end.memory(region)[0], end.conn.counters().receiver_not_ready),
             (id - 1, id.into())
         );
         end.receive(id.into(), 1);

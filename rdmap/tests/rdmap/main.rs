@@ -23,17 +23,11 @@ const SECOND: Duration = Duration::from_secs(1);
 const REMOTE: Address = at(0xabcd, 0x100);
 
 const fn at(stag: u32, offset: u64) -> Address {
-    Address {
-        stag: Stag(stag),
-        offset,
-    }
+    Address { stag: Stag(stag), offset }
 }
 
 fn plus(at: Address, by: u64) -> Address {
-    Address {
-        offset: at.offset.wrapping_add(by),
-        ..at
-    }
+    Address { offset: at.offset.wrapping_add(by), ..at }
 }
 
 fn config(change: impl FnOnce(&mut Config)) -> Config {
@@ -69,10 +63,7 @@ fn answer(read: &Segment, payload: &[u8]) -> Segment {
 }
 
 fn received(len: u32) -> Outcome {
-    Outcome::Received(Received {
-        len,
-        ..Received::default()
-    })
+    Outcome::Received(Received { len, ..Received::default() })
 }
 
 /// The payload of the Terminate that `end` sent last, before its FIN.
@@ -91,10 +82,7 @@ fn cause(end: &End) -> String {
 
 #[track_caller]
 fn refusal(end: &mut End, operation: Operation, len: usize) -> Refusal {
-    let refused = end
-        .conn
-        .post(Work::new(0, operation, vec![1; len].into()))
-        .unwrap_err();
+    let refused = end.conn.post(Work::new(0, operation, vec![1; len].into())).unwrap_err();
     assert_eq!(refused.buffer.bytes.len(), len);
     refused.reason
 }

@@ -45,17 +45,9 @@ fn revocation_or_invalidation_stops_a_read_response_in_mid_message() {
             (LEN - done) as u32,
             plus(region, done as u64),
         );
-        assert_eq!(
-            terminate(&end),
-            [hex("0100e000 002e"), rest.emit()].concat()
-        );
+        assert_eq!(terminate(&end), [hex("0100e000 002e"), rest.emit()].concat());
         end.sent.pop();
-        assert!(
-            end.sent
-                .drain(..)
-                .flat_map(|it| it.payload)
-                .eq(pattern(1, done))
-        );
+        assert!(end.sent.drain(..).flat_map(|it| it.payload).eq(pattern(1, done)));
     }
 }
 
@@ -83,15 +75,7 @@ fn revocation_stops_requests_that_are_queued() {
 fn a_read_into_a_region_stops_when_that_is_revoked() {
     let mut end = established(Config::default());
     let sink = end.expose([0; 4], Access::WRITE);
-    end.post(
-        1,
-        Operation::ReadInto {
-            source: REMOTE,
-            sink: plus(sink, 1),
-            len: 3,
-        },
-        [],
-    );
+    end.post(1, Operation::ReadInto { source: REMOTE, sink: plus(sink, 1), len: 3 }, []);
     end.drive();
     assert_eq!(end.sent, [Segment::read(1, plus(sink, 1), 3, REMOTE)]);
     let [head, tail] = answer(&end.sent[0], b"abc").split(2);
@@ -110,21 +94,9 @@ fn a_send_invalidates_once_and_only_when_it_is_whole() {
         |msn| Segment::untagged(op::SEND_INVALIDATE, msn, b"ab").with(|it| it.stag = region.stag.0);
     let [head, tail] = message(1).split(1);
     (1..=2).for_each(|id| end.receive(id, 2));
-    end.send([
-        &head,
-        &Segment::tagged(op::WRITE, region, b"x"),
-        &tail,
-        &message(2),
-    ]);
-    let first = Received {
-        len: 2,
-        invalidated: Some(region.stag),
-        ..Received::default()
-    };
-    assert_eq!(
-        end.outcomes(),
-        [(1, Outcome::Received(first)), (2, Outcome::Flushed)]
-    );
+    end.send([&head, &Segment::tagged(op::WRITE, region, b"x"), &tail, &message(2)]);
+    let first = Received { len: 2, invalidated: Some(region.stag), ..Received::default() };
+    assert_eq!(end.outcomes(), [(1, Outcome::Received(first)), (2, Outcome::Flushed)]);
     assert_eq!(terminate(&end)[..2], [0x01, 9]);
     assert_eq!(end.conn.revoke(region.stag).unwrap().bytes, b"x");
 }
@@ -134,17 +106,11 @@ fn a_source_that_changes_under_a_stalled_response_keeps_its_crc() {
     let mut pair = Pair::open(Config::default());
     pair.server.conn.set_emss(9000);
     let region = pair.server.expose([1; 5000], Access::READ);
-    pair.client
-        .post(1, Operation::Read(region), Buffer::stale(5000));
+    pair.client.post(1, Operation::Read(region), Buffer::stale(5000));
     pair.client.drive();
     pair.server.input(&std::mem::take(&mut pair.client.wire));
     pair.server.transmit(100);
-    pair.server
-        .conn
-        .region_mut(region.stag)
-        .unwrap()
-        .bytes
-        .fill(2);
+    pair.server.conn.region_mut(region.stag).unwrap().bytes.fill(2);
     pair.run();
     assert_eq!(pair.client.completions[0].buffer.bytes, [1; 5000]);
 }
@@ -169,13 +135,6 @@ fn a_watch_ends_once_for_whole_messages() {
     (2..=4).for_each(|id| end.conn.watch(region.stag, id).unwrap());
     end.conn.revoke(region.stag);
     end.drive();
-    assert_eq!(
-        end.outcomes(),
-        [
-            (2, Outcome::Done),
-            (3, Outcome::Closed),
-            (4, Outcome::Closed)
-        ]
-    );
+    assert_eq!(end.outcomes(), [(2, Outcome::Done), (3, Outcome::Closed), (4, Outcome::Closed)]);
     assert!(end.conn.watch(region.stag, 5).is_err());
 }

@@ -16,12 +16,9 @@ use super::*;
 
 #[test]
 fn messages_of_every_size_cross_with_every_framing() {
-    for (markers, crc, piece) in [
-        (false, true, 0),
-        (true, true, 1000),
-        (true, false, 0),
-        (false, false, 3000),
-    ] {
+    for (markers, crc, piece) in
+        [(false, true, 0), (true, true, 1000), (true, false, 0), (false, false, 3000)]
+    {
         let mut pair = Pair::open(config(|it| (it.mpa.markers, it.mpa.crc) = (markers, crc)));
         for (emss, len) in [
             (1448, 0),
@@ -36,14 +33,8 @@ fn messages_of_every_size_cross_with_every_framing() {
             let Pair { client, server } = &mut pair;
             client.conn.set_emss(emss);
             server.conn.set_emss(emss);
-            let data = Buffer {
-                bytes: pattern(len as u64, len),
-                piece,
-            };
-            let room = Buffer {
-                piece,
-                ..Buffer::stale(len)
-            };
+            let data = Buffer { bytes: pattern(len as u64, len), piece };
+            let room = Buffer { piece, ..Buffer::stale(len) };
             let region = server.expose(room.clone(), Access::all());
             server.conn.post_receive(4, room.clone()).unwrap();
             client.post(1, Operation::Write(region), data.clone());
@@ -55,10 +46,7 @@ fn messages_of_every_size_cross_with_every_framing() {
             assert_eq!(client.outcomes(), [1, 2, 3].map(|id| (id, Outcome::Done)));
             assert_eq!(server.outcomes(), [(4, received(len as u32))]);
             let sent = client.sent.drain(..).chain(server.sent.drain(..));
-            assert!(
-                sent.map(|it| it.emit().len() + 6)
-                    .all(|len| len <= emss.max(134))
-            );
+            assert!(sent.map(|it| it.emit().len() + 6).all(|len| len <= emss.max(134)));
         }
     }
 }
@@ -66,30 +54,15 @@ fn messages_of_every_size_cross_with_every_framing() {
 #[test]
 fn the_four_sends_and_immediate_data() {
     let mut pair = Pair::open(Config::default());
-    for (opcode, solicited, invalidates) in [
-        (3, false, false),
-        (4, false, true),
-        (5, true, false),
-        (6, true, true),
-    ] {
+    for (opcode, solicited, invalidates) in
+        [(3, false, false), (4, false, true), (5, true, false), (6, true, true)]
+    {
         let stag = pair.server.expose([0], Access::WRITE).stag;
         let invalidate = invalidates.then_some(stag);
         pair.server.receive(1, 9);
-        pair.client.post(
-            1,
-            Operation::Send {
-                solicited,
-                invalidate,
-            },
-            *b"abc",
-        );
+        pair.client.post(1, Operation::Send { solicited, invalidate }, *b"abc");
         pair.run();
-        let expected = Received {
-            len: 3,
-            solicited,
-            invalidated: invalidate,
-            immediate: None,
-        };
+        let expected = Received { len: 3, solicited, invalidated: invalidate, immediate: None };
         assert_eq!(pair.server.outcomes(), [(1, Outcome::Received(expected))]);
         assert_eq!(pair.client.sent[0].stag, invalidate.map_or(0, |it| it.0));
         assert_eq!(pair.client.opcodes(), [opcode]);
@@ -98,19 +71,14 @@ fn the_four_sends_and_immediate_data() {
     for (opcode, solicited, msn, room) in [(8, false, 5, 0), (9, true, 6, 8)] {
         let data = 0x0102_0304_0506_0708;
         pair.server.receive(1, room);
-        pair.client
-            .post(1, Operation::Immediate { data, solicited }, []);
+        pair.client.post(1, Operation::Immediate { data, solicited }, []);
         pair.run();
         assert_eq!(
             take(&mut pair.client.sent),
             [Segment::untagged(opcode, msn, &[1, 2, 3, 4, 5, 6, 7, 8])]
         );
         assert_eq!(pair.server.completions[0].buffer, Buffer::stale(room));
-        let expected = Received {
-            solicited,
-            immediate: Some(data),
-            ..Received::default()
-        };
+        let expected = Received { solicited, immediate: Some(data), ..Received::default() };
         assert_eq!(pair.server.outcomes(), [(1, Outcome::Received(expected))]);
     }
 }
@@ -128,10 +96,7 @@ fn oddities_that_are_lawful() {
     assert_eq!(end.outcomes(), [(1, received(2))]);
 
     let nowhere = at(0, u64::MAX);
-    end.send([
-        &Segment::tagged(op::WRITE, nowhere, b""),
-        &Segment::read(1, REMOTE, 0, nowhere),
-    ]);
+    end.send([&Segment::tagged(op::WRITE, nowhere, b""), &Segment::read(1, REMOTE, 0, nowhere)]);
     end.send(&Segment::tagged(op::WRITE, region, b"ab").split(2));
     end.send(&Segment::read(2, REMOTE, 3, region).split(13));
     assert_eq!(
@@ -151,11 +116,7 @@ fn reads_wait_behind_ord_and_hold_up_later_work() {
     end.drive();
     let first = end.sent[0].clone();
     assert_eq!(end.opcodes(), [op::READ, op::SEND, op::ATOMIC]);
-    assert_eq!(
-        end.outcomes(),
-        [],
-        "a finished Send waits behind an unfinished Read"
-    );
+    assert_eq!(end.outcomes(), [], "a finished Send waits behind an unfinished Read");
     end.send([&answer(&first, b"x")]);
     assert_eq!(end.sent[0].msn, 3, "Reads and atomics share a queue");
     assert_eq!(end.opcodes(), [op::READ, op::WRITE]);
@@ -197,15 +158,8 @@ fn messages_and_responses_take_turns_and_never_interleave() {
     end.transmit(usize::MAX);
     end.send(&[1, 2].map(|msn| Segment::read(msn, REMOTE, 300_000, region)));
     let messages: Vec<_> = end.sent.split_inclusive(|it| it.last).collect();
-    assert!(
-        messages
-            .iter()
-            .all(|all| all.iter().all(|it| it.opcode == all[0].opcode))
-    );
-    assert_eq!(
-        messages.iter().map(|it| it[0].opcode).collect::<Vec<_>>(),
-        [0, 2, 0, 2]
-    );
+    assert!(messages.iter().all(|all| all.iter().all(|it| it.opcode == all[0].opcode)));
+    assert_eq!(messages.iter().map(|it| it[0].opcode).collect::<Vec<_>>(), [0, 2, 0, 2]);
 }
 
 #[test]
@@ -215,16 +169,11 @@ fn msns_wrap_on_every_queue() {
     for id in 0..3 {
         pair.client.receive(id, 0);
         pair.server.post(id, Operation::SEND, []);
-        pair.server
-            .post(id, Operation::Atomic(region, Atomic::fetch_add(1)), []);
+        pair.server.post(id, Operation::Atomic(region, Atomic::fetch_add(1)), []);
     }
     pair.run();
     for (end, queue) in [(&pair.server, 0), (&pair.server, 1), (&pair.client, 3)] {
-        let msns = end
-            .sent
-            .iter()
-            .filter(|it| it.queue == Some(queue))
-            .map(|it| it.msn);
+        let msns = end.sent.iter().filter(|it| it.queue == Some(queue)).map(|it| it.msn);
         assert_eq!(msns.collect::<Vec<_>>(), [u32::MAX, 0, 1]);
     }
     assert_eq!(pair.server.outcomes()[5], (2, Outcome::Fetched(2)));
@@ -237,12 +186,7 @@ fn a_full_ird_of_reads_is_served_without_end() {
     let region = pair.server.expose([7], Access::READ);
     (0..50).for_each(|id| pair.client.post(id, Operation::Read(region), [0]));
     pair.run_split(5);
-    assert!(
-        pair.client
-            .outcomes()
-            .into_iter()
-            .eq((0..50).map(|id| (id, Outcome::Done)))
-    );
+    assert!(pair.client.outcomes().into_iter().eq((0..50).map(|id| (id, Outcome::Done))));
 }
 
 /// RFC 7306 sections 5.1.1 and 7.
@@ -254,18 +198,8 @@ fn an_atomic_runs_in_host_order_after_the_reads_before_it() {
         &Segment::read(1, REMOTE, 8, region),
         &Segment::atomic(2, 77, region, Atomic::fetch_add(1)),
     ]);
-    end.send([&Segment::atomic(
-        3,
-        78,
-        region,
-        Atomic::compare_swap(0x1ff, 5),
-    )]);
-    end.send([&Segment::atomic(
-        4,
-        79,
-        region,
-        Atomic::compare_swap(0x200, 6),
-    )]);
+    end.send([&Segment::atomic(3, 78, region, Atomic::compare_swap(0x1ff, 5))]);
+    end.send([&Segment::atomic(4, 79, region, Atomic::compare_swap(0x200, 6))]);
     let expected = [
         Segment::tagged(op::READ_RESPONSE, REMOTE, &0x1ff_u64.to_ne_bytes()),
         Segment::atomic_response(1, 77, 0x1ff),
@@ -300,10 +234,7 @@ fn impossible_work_is_refused_with_its_buffer() {
         assert_eq!(refusal(&mut end, operation, 1), reason);
     }
     end.conn.set_read_limits(0, 0);
-    assert_eq!(
-        refusal(&mut end, Operation::Read(REMOTE), 1),
-        Refusal::NoReads
-    );
+    assert_eq!(refusal(&mut end, Operation::Read(REMOTE), 1), Refusal::NoReads);
 }
 
 #[test]
@@ -327,10 +258,8 @@ fn a_message_is_limited_to_32_bits_and_a_read_to_its_room() {
         }
     }
     let mut conn = Connection::<Claim, Buffer>::initiator(Config::default(), End::PEER, [0; 16]);
-    let mut post = |operation, len| {
-        conn.post(Work::new(0, operation, Claim(len)))
-            .map_err(|it| it.reason)
-    };
+    let mut post =
+        |operation, len| conn.post(Work::new(0, operation, Claim(len))).map_err(|it| it.reason);
     assert_eq!(post(Operation::SEND, (1 << 32) - 1), Ok(()));
     assert_eq!(post(Operation::SEND, 1 << 32), Err(Refusal::TooLong));
     assert_eq!(post(Operation::Read(REMOTE), 1), Err(Refusal::TooLong));

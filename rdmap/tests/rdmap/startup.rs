@@ -57,10 +57,8 @@ impl Case {
             };
             (it.mpa.markers, it.mpa.crc) = (self.markers[side], self.crc[side]);
             if side == 0 {
-                (it.mpa.revision, it.mpa.rtr) = (
-                    self.revision,
-                    self.rtr.map_or(RtrSet::empty(), RtrSet::from),
-                );
+                (it.mpa.revision, it.mpa.rtr) =
+                    (self.revision, self.rtr.map_or(RtrSet::empty(), RtrSet::from));
             }
         })
     }
@@ -95,10 +93,7 @@ impl Case {
                 (it.revision, it.rtr, it.receive, it.transmit),
                 (self.revision, rtr, framing[side], framing[1 - side])
             );
-            assert_eq!(
-                end.conn.peer_frame().unwrap().private_data[..],
-                [b"aq"[side]]
-            );
+            assert_eq!(end.conn.peer_frame().unwrap().private_data[..], [b"aq"[side]]);
         }
         // Once the client has answered the bare Reply, nothing is provably early.
         if early && self.policy[0] == Policy::Strict && (cut != reply_len || self.rtr.is_none()) {
@@ -130,11 +125,7 @@ impl Case {
     }
 
     fn in_order<'a>(&self, Pair { client, server }: &'a mut Pair) -> [&'a mut End; 2] {
-        if self.server_first {
-            [server, client]
-        } else {
-            [client, server]
-        }
+        if self.server_first { [server, client] } else { [client, server] }
     }
 }
 
@@ -172,11 +163,7 @@ fn a_policy_sees_the_address_and_the_private_data() {
     impl StartupPolicy for OnRequest {
         fn responder(&self, initiator: Peer<'_>) -> FirstSend {
             assert_eq!(initiator.address, End::PEER);
-            if initiator.frame.private_data[..] == [1] {
-                FirstSend::Early
-            } else {
-                FirstSend::Hold
-            }
+            if initiator.frame.private_data[..] == [1] { FirstSend::Early } else { FirstSend::Hold }
         }
     }
     for (text, sent) in [("40 01 0001 01", 1), ("40 01 0001 00", 0)] {
@@ -194,15 +181,8 @@ fn a_failed_negotiation_draws_its_terminate() {
         let mut end = Script::connecting(Config::default(), false);
         end.post(1, Operation::SEND, *b"x");
         end.send_bytes(&reply(text));
-        assert_eq!(
-            (end.sent.len(), terminate(&end)),
-            (1, &[0x20, code, 0, 0][..])
-        );
-        assert_eq!(
-            end.wire[24..28],
-            [0; 4],
-            "the marker that the Reply asked for"
-        );
+        assert_eq!((end.sent.len(), terminate(&end)), (1, &[0x20, code, 0, 0][..]));
+        assert_eq!(end.wire[24..28], [0; 4], "the marker that the Reply asked for");
         assert_eq!(end.outcomes(), [(1, Outcome::Flushed)]);
     }
 }
@@ -229,10 +209,7 @@ fn a_rejection_leaves_the_stream_to_the_ulp() {
         end.send_bytes(&bytes[..cut]);
         end.send_bytes(&bytes[cut..]);
         let frame = end.conn.peer_frame().unwrap();
-        assert_eq!(
-            (&frame.private_data[..], frame.enhanced.unwrap().ord),
-            (&b"no"[..], 9)
-        );
+        assert_eq!((&frame.private_data[..], frame.enhanced.unwrap().ord), (&b"no"[..], 9));
         assert_eq!(end.conn.error(), Some(&Error::Rejected));
         assert_eq!(end.conn.take_unread(), b"bye");
         assert_eq!(end.wire, end.startup);
@@ -289,10 +266,7 @@ fn a_held_responder_says_what_it_waits_for() {
 
     let mut owed_an_rtr = Script::accepting(Config::default(), &request(READ_REPLY));
     owed_an_rtr.wait(10 * SECOND);
-    assert_eq!(
-        owed_an_rtr.conn.error(),
-        Some(&Error::TimedOut(Wait::FirstFpdu))
-    );
+    assert_eq!(owed_an_rtr.conn.error(), Some(&Error::TimedOut(Wait::FirstFpdu)));
 }
 
 #[test]
@@ -321,15 +295,8 @@ fn a_paused_initiator_holds_early_fpdus_within_a_bound_and_loses_none() {
     end.conn.confirm().unwrap();
     end.drive();
     assert_eq!(end.completions.len(), count as usize);
-    assert!(
-        end.completions
-            .iter()
-            .all(|it| it.buffer.bytes == [it.id as u8; 1000])
-    );
-    assert_eq!(
-        end.conn.negotiated().map(|it| (it.ird, it.ord)),
-        Some((1, 2))
-    );
+    assert!(end.completions.iter().all(|it| it.buffer.bytes == [it.id as u8; 1000]));
+    assert_eq!(end.conn.negotiated().map(|it| (it.ird, it.ord)), Some((1, 2)));
     assert!(end.conn.counters().early_fpdu && end.conn.counters().receiver_not_ready == 0);
 }
 
@@ -354,10 +321,7 @@ fn read_limits_yield_to_what_the_peer_stated() {
     ] {
         let mut end = Script::accepting(Config::default(), &request(text));
         end.conn.set_read_limits(1, 99);
-        assert_eq!(
-            end.conn.negotiated().map(|it| (it.ird, it.ord)),
-            Some(expected)
-        );
+        assert_eq!(end.conn.negotiated().map(|it| (it.ird, it.ord)), Some(expected));
     }
     let mut end = End::responder(Config::default(), &request("50 02 0004 0040 0040"));
     end.conn.set_read_limits(1, 50);
@@ -375,10 +339,7 @@ fn startup_calls_out_of_turn_are_refused() {
             [Err(Refusal::Stage); 3]
         );
     }
-    assert_eq!(
-        End::initiator(Config::default()).conn.accept(b""),
-        Err(Refusal::Stage)
-    );
+    assert_eq!(End::initiator(Config::default()).conn.accept(b""), Err(Refusal::Stage));
 }
 
 #[test]
@@ -386,10 +347,7 @@ fn a_send_rtr_takes_an_msn_and_no_receive() {
     let mut end = Script::accepting(Config::default(), &request("50 02 0004 c001 0001"));
     end.receive(1, 0);
     end.send([&send(1, b"")]);
-    assert_eq!(
-        (end.conn.state(), end.outcomes()),
-        (State::Established, vec![])
-    );
+    assert_eq!((end.conn.state(), end.outcomes()), (State::Established, vec![]));
     end.send([&send(2, b"")]);
     assert_eq!(end.outcomes(), [(1, received(0))]);
 }
@@ -420,10 +378,7 @@ fn a_silent_responder_is_nudged_a_bounded_number_of_times() {
         end.wait(MS * (20 << doubling) - MS);
         assert_eq!(end.sent, []);
         end.wait(MS);
-        assert_eq!(
-            take(&mut end.sent),
-            [Segment::tagged(op::WRITE, at(1, 0), b"")]
-        );
+        assert_eq!(take(&mut end.sent), [Segment::tagged(op::WRITE, at(1, 0), b"")]);
     }
     assert_eq!((end.drive(), end.conn.counters().nudges), (None, 8));
 }
@@ -452,8 +407,5 @@ fn a_nudge_does_not_split_a_message() {
     let due = end.poll().unwrap();
     end.set_time(due);
     end.drive();
-    assert_eq!(
-        end.sent.iter().rposition(|it| it.stag == 1),
-        Some(end.sent.len() - 1)
-    );
+    assert_eq!(end.sent.iter().rposition(|it| it.stag == 1), Some(end.sent.len() - 1));
 }

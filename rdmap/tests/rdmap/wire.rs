@@ -16,16 +16,8 @@ const READ_RTR: &str = "002e 4141 00000000 00000001 00000001 00000000
 #[test]
 fn the_three_rtrs() {
     for (rtr, word, expected) in [
-        (
-            RtrSet::SEND,
-            "c001 0001",
-            "0012 4143 00000000 00000000 00000001 00000000 587be8c4",
-        ),
-        (
-            RtrSet::WRITE,
-            "8001 8001",
-            "000e c140 00000001 0000000000000000 ebd34c5f",
-        ),
+        (RtrSet::SEND, "c001 0001", "0012 4143 00000000 00000000 00000001 00000000 587be8c4"),
+        (RtrSet::WRITE, "8001 8001", "000e c140 00000001 0000000000000000 ebd34c5f"),
         (RtrSet::READ, "8001 4001", READ_RTR),
     ] {
         let mut end = Script::connecting(config(|it| it.mpa.rtr = rtr), false);
@@ -38,10 +30,7 @@ fn the_three_rtrs() {
 fn a_read_response_and_a_terminate() {
     let mut end = Script::accepting(Config::default(), &request("50 02 0004 8001 4001"));
     end.send_bytes(&hex(READ_RTR));
-    assert_eq!(
-        end.wire[24..],
-        hex("000e c142 00000001 0000000000000000 21a3e83e")
-    );
+    assert_eq!(end.wire[24..], hex("000e c142 00000001 0000000000000000 21a3e83e"));
     end.send_bytes(&[0; 8]);
     assert_eq!(
         end.wire[44..],
@@ -56,21 +45,12 @@ fn atomic_requests() {
         (Atomic::fetch_add(5), 0, [5, 0, 0, u64::MAX]),
         (Atomic::compare_swap(5, 6), 2, [6, u64::MAX, 5, u64::MAX]),
         (
-            Atomic::CompareSwap {
-                compare: 1,
-                compare_mask: 2,
-                swap: 3,
-                swap_mask: 4,
-            },
+            Atomic::CompareSwap { compare: 1, compare_mask: 2, swap: 3, swap_mask: 4 },
             2,
             [3, 4, 1, 2],
         ),
     ] {
-        let request = AtomicRequest {
-            id: 9,
-            target: REMOTE,
-            atomic,
-        };
+        let request = AtomicRequest { id: 9, target: REMOTE, atomic };
         let mut bytes = hex(&format!("{code:08x} 00000009 0000abcd 0000000000000100"));
         bytes.extend(operands.map(u64::to_be_bytes).as_flattened());
         assert_eq!(request.emit()[..], bytes);

@@ -40,9 +40,7 @@ pub(super) fn untagged() -> Vec<Spec> {
             .check(|t| {
                 let s = t.open()?;
                 let mut sends = s.seen.iter().filter(|(_, it)| it.is(Opcode::Send));
-                sends
-                    .next()
-                    .map_or(Ok(()), |(_, it)| same("MO", it.offset, 0))
+                sends.next().map_or(Ok(()), |(_, it)| same("MO", it.offset, 0))
             }),
         must(5041, "5.2", "untagged/segmented-by-sender")
             .rule("Each segment of a long Send has the same MSN, and the MO of its first byte.")
@@ -53,11 +51,7 @@ pub(super) fn untagged() -> Vec<Spec> {
                 let (mut s, mut app) = t.app()?;
                 app.post(Work::send(0, &[]))?;
                 let send = s.segment(Opcode::Send)?;
-                ensure(
-                    send.last && send.payload.is_empty(),
-                    "an empty last segment",
-                    send,
-                )
+                ensure(send.last && send.payload.is_empty(), "an empty last segment", send)
             }),
         must(5041, "5.2", "untagged/reassembled")
             .rule("A Send in several segments is delivered as one message.")
@@ -78,14 +72,7 @@ pub(super) fn untagged() -> Vec<Spec> {
             .after("untagged/reassembled")
             .check(delivered(|send| {
                 let (last, payload) = (false, Vec::new());
-                vec![
-                    Segment {
-                        last,
-                        payload,
-                        ..send.clone()
-                    },
-                    send,
-                ]
+                vec![Segment { last, payload, ..send.clone() }, send]
             })),
         should(5041, "5.3", "untagged/any-order")
             .rule("Rising MOs are only recommended to the sender, so any order is placed.")
@@ -93,16 +80,10 @@ pub(super) fn untagged() -> Vec<Spec> {
             .check(delivered(|send| swap_first_two(send.split(6)))),
         must(5041, "7.1", "untagged/bad-version")
             .rule("An untagged segment of another DDP version draws a Terminate.")
-            .check(refused(&[UNTAGGED_VERSION], |s| Segment {
-                ddp_version: 2,
-                ..s.due()
-            })),
+            .check(refused(&[UNTAGGED_VERSION], |s| Segment { ddp_version: 2, ..s.due() })),
         must(5041, "7.1", "untagged/bad-queue")
             .rule("A segment for a queue that does not exist draws a Terminate.")
-            .check(refused(&[QUEUE], |s| Segment {
-                queue: 9,
-                ..s.due()
-            })),
+            .check(refused(&[QUEUE], |s| Segment { queue: 9, ..s.due() })),
         must(5041, "7.1", "untagged/msn-repeated")
             .rule("A message with an MSN that has been delivered draws a Terminate.")
             .check(|t| {
@@ -114,10 +95,7 @@ pub(super) fn untagged() -> Vec<Spec> {
             }),
         must(5041, "7.1", "untagged/msn-far-ahead")
             .rule("A message with an MSN beyond all posted buffers draws a Terminate.")
-            .check(refused(&[MSN, NO_BUFFER], |s| Segment {
-                msn: Some(0x10_0000),
-                ..s.due()
-            })),
+            .check(refused(&[MSN, NO_BUFFER], |s| Segment { msn: Some(0x10_0000), ..s.due() })),
         must(5041, "7.1", "untagged/read-msn-far-ahead")
             .rule("The MSNs of the Read Request queue are checked too.")
             .check(refused(&[MSN, NO_BUFFER], |_| Segment {
@@ -133,18 +111,12 @@ pub(super) fn untagged() -> Vec<Spec> {
             }),
         must(5041, "7.1", "untagged/offset-beyond-buffer")
             .rule("A segment whose MO lies beyond the receive buffer draws a Terminate.")
-            .check(refused(&[OFFSET, TOO_LONG], |s| Segment {
-                offset: 1 << 20,
-                ..s.due()
-            })),
+            .check(refused(&[OFFSET, TOO_LONG], |s| Segment { offset: 1 << 20, ..s.due() })),
         must(5041, "7.1", "untagged/offset-wraps")
             .rule("An MO and a length whose sum wraps 32 bits do not pass for a small sum.")
             .after("untagged/offset-beyond-buffer")
             .disruptive()
-            .check(refused(&[OFFSET, TOO_LONG], |s| Segment {
-                offset: 0xffff_fff8,
-                ..s.due()
-            })),
+            .check(refused(&[OFFSET, TOO_LONG], |s| Segment { offset: 0xffff_fff8, ..s.due() })),
         must(5041, "7.1", "untagged/too-long")
             .rule("A Send that is longer than the receive buffer draws a Terminate.")
             .check(refused(&[TOO_LONG], |_| Segment::send([1; 17]))),
@@ -176,12 +148,7 @@ pub(super) fn tagged() -> Vec<Spec> {
         must(5041, "5.2", "tagged/segmented-by-sender")
             .rule("Each segment of a long Write has the same STag, and the TO of its first byte.")
             .check(|t| {
-                segmented(
-                    t,
-                    |data| Work::write(0, data, REMOTE),
-                    Opcode::Write,
-                    SINK.offset,
-                )
+                segmented(t, |data| Work::write(0, data, REMOTE), Opcode::Write, SINK.offset)
             }),
         must(5041, "5.2", "tagged/reassembled")
             .rule("Each segment of a Write is placed at its own TO.")
@@ -202,11 +169,7 @@ pub(super) fn tagged() -> Vec<Spec> {
                 let mut s = t.open()?;
                 s.send(Segment::write(s.region(), b"------------"));
                 s.send(Segment::write(moved(s.region(), 5), b"abcd"));
-                same(
-                    "the buffer to hold",
-                    &s.read(s.region(), 12)?[..],
-                    b"-----abcd---",
-                )
+                same("the buffer to hold", &s.read(s.region(), 12)?[..], b"-----abcd---")
             }),
         must(5041, "7.1", "tagged/last-byte")
             .rule("The last byte of a buffer is within its bounds.")
@@ -223,20 +186,12 @@ pub(super) fn tagged() -> Vec<Spec> {
         must(5041, "5.2", "tagged/empty-stag-zero")
             .rule("Even STag 0 is not checked in an empty tagged message.")
             .after("tagged/empty-stag-unchecked")
-            .check(delivered(|send| {
-                vec![Segment::new(Opcode::Write, []), send]
-            })),
+            .check(delivered(|send| vec![Segment::new(Opcode::Write, []), send])),
         must(5041, "5.2", "tagged/empty-offset-unchecked")
             .rule("The TO of an empty tagged message is not checked.")
             .check(|t| {
                 let mut s = t.open()?;
-                s.send(Segment::write(
-                    Address {
-                        offset: !0,
-                        ..s.region()
-                    },
-                    [],
-                ));
+                s.send(Segment::write(Address { offset: !0, ..s.region() }, []));
                 s.ping()
             }),
         must(5041, "7.1", "tagged/bad-version")
@@ -266,10 +221,7 @@ pub(super) fn tagged() -> Vec<Spec> {
             .after(PLACED)
             .check(|t| {
                 let known = t.is_own() || t.role == Initiator;
-                require(
-                    known,
-                    "an rping server does not tell the size of its buffer",
-                )?;
+                require(known, "an rping server does not tell the size of its buffer")?;
                 let mut s = t.open()?;
                 let at = moved(s.region(), i64::from(s.region_len()) - 19);
                 s.refused(Segment::write(at, DATA), &[SINK_BOUNDS])
@@ -277,21 +229,13 @@ pub(super) fn tagged() -> Vec<Spec> {
         must(5041, "7.1", "tagged/offset-high-bits")
             .rule("All 64 bits of a TO are checked against the bounds.")
             .after(PLACED)
-            .check(refused(&[SINK_BOUNDS], |s| {
-                Segment::write(moved(s.region(), 1 << 32), DATA)
-            })),
+            .check(refused(&[SINK_BOUNDS], |s| Segment::write(moved(s.region(), 1 << 32), DATA))),
         must(5041, "7.1", "tagged/offset-wraps")
             .rule("A Write whose TO and length wrap 64 bits draws a Terminate.")
             .after(PLACED)
             .disruptive()
             .check(refused(&[SINK_WRAP, SINK_BOUNDS], |s| {
-                Segment::write(
-                    Address {
-                        offset: !7,
-                        ..s.region()
-                    },
-                    DATA,
-                )
+                Segment::write(Address { offset: !7, ..s.region() }, DATA)
             })),
         must(5041, "7.1", "tagged/later-segment-checked")
             .rule("Every segment of a Write is checked, not only the first.")
@@ -318,10 +262,7 @@ pub(super) fn tagged() -> Vec<Spec> {
 const PLACED: &str = "write/placed";
 
 fn with_reserved_bits(segment: Segment) -> Vec<Segment> {
-    vec![Segment {
-        ddp_reserved: 0xf,
-        ..segment
-    }]
+    vec![Segment { ddp_reserved: 0xf, ..segment }]
 }
 
 fn with_empty_end(segment: Segment) -> [Segment; 2] {
@@ -330,13 +271,7 @@ fn with_empty_end(segment: Segment) -> [Segment; 2] {
         payload: Vec::new(),
         ..segment.clone()
     };
-    [
-        Segment {
-            last: false,
-            ..segment
-        },
-        end,
-    ]
+    [Segment { last: false, ..segment }, end]
 }
 
 fn swap_first_two(mut segments: Vec<Segment>) -> Vec<Segment> {

@@ -127,13 +127,7 @@ pub(super) fn rtr() -> Vec<Spec> {
             .rule("A Request with flag A gets a Reply with flag A.")
             .only(Responder)
             .after(SPOKEN)
-            .check(|t| {
-                same(
-                    "flag A",
-                    offer(t, RtrSet::READ)?.their_word()?.peer_to_peer,
-                    true,
-                )
-            }),
+            .check(|t| same("flag A", offer(t, RtrSet::READ)?.their_word()?.peer_to_peer, true)),
         must(6581, "9.2", "rtr/client-server-echoed")
             .rule("A Request without flag A is accepted by a Reply without it.")
             .only(Responder)
@@ -202,10 +196,7 @@ pub(super) fn rtr() -> Vec<Spec> {
             .after(SPOKEN)
             .check(|t| {
                 let s = t.started(|_| Ok(()))?;
-                require(
-                    s.their_word()?.peer_to_peer,
-                    "the target does not set flag A",
-                )?;
+                require(s.their_word()?.peer_to_peer, "the target does not set flag A")?;
                 names_a_type(&s)
             }),
         must(6581, "5", "rtr/send-comes-first")
@@ -294,9 +285,5 @@ fn comes_first(t: &mut Trial<'_>, rtr: Rtr, opcode: Opcode) -> Check {
         let len = it.as_read_request().map(|request| request.len as usize);
         it.is(opcode) && it.last && len.unwrap_or(it.payload.len()) == 0
     };
-    ensure(
-        first.as_ref().is_ok_and(is_rtr),
-        format!("the {rtr} RTR"),
-        came(first),
-    )
+    ensure(first.as_ref().is_ok_and(is_rtr), format!("the {rtr} RTR"), came(first))
 }

@@ -15,14 +15,7 @@ pub(super) fn atomics() -> Vec<Spec> {
             .check(computes(!0, Atomic::fetch_add(3), 2)),
         must(7306, "5.1.1", "atomic/fetch-add-masked")
             .rule("A bit of the Add Mask ends a field, and the carry out of it is lost.")
-            .check(computes(
-                0x01ff,
-                Atomic::FetchAdd {
-                    add: 0x0102,
-                    mask: 0x80,
-                },
-                0x0201,
-            )),
+            .check(computes(0x01ff, Atomic::FetchAdd { add: 0x0102, mask: 0x80 }, 0x0201)),
         must(7306, "5.1.2", "atomic/swap-on-match")
             .rule("CmpSwap stores the swap data if the compare data matches.")
             .check(computes(5, Atomic::compare_swap(5, 9), 9)),
@@ -44,11 +37,7 @@ pub(super) fn atomics() -> Vec<Spec> {
                 s.send(add(app.expose(&[0; 8], Access::ATOMIC)?));
                 let it = s.message(Opcode::AtomicResponse)?;
                 same("queue and MSN", (it.queue, it.msn), (3, Some(1)))?;
-                same(
-                    "a response",
-                    &it.payload[..],
-                    &[0xfe, 0xed, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
-                )
+                same("a response", &it.payload[..], &[0xfe, 0xed, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0])
             }),
         must(7306, "5.2.1", "atomic/unused-fields-ignored")
             .rule(
@@ -79,9 +68,7 @@ pub(super) fn atomics() -> Vec<Spec> {
             }),
         must(7306, "8.2", "atomic/misaligned")
             .rule("An atomic on a misaligned address draws a Terminate and changes nothing.")
-            .check(denied(Access::ATOMIC, &[STREAM_BROKEN], |at| {
-                add(moved(at, 4))
-            })),
+            .check(denied(Access::ATOMIC, &[STREAM_BROKEN], |at| add(moved(at, 4)))),
         must(7306, "5.2.1", "atomic/unknown-operation")
             .rule("An atomic with an unassigned operation code is an error.")
             .check(denied(Access::ATOMIC, ANY, |at| {
@@ -91,9 +78,7 @@ pub(super) fn atomics() -> Vec<Spec> {
             })),
         must(7306, "8.2", "atomic/out-of-bounds")
             .rule("An atomic beyond the end of its buffer draws a Terminate.")
-            .check(denied(Access::ATOMIC, &[SOURCE_BOUNDS], |at| {
-                add(moved(at, 16))
-            })),
+            .check(denied(Access::ATOMIC, &[SOURCE_BOUNDS], |at| add(moved(at, 16)))),
         must(7306, "8.2", "atomic/no-right")
             .rule("An atomic on a buffer that is open only to Reads draws a Terminate.")
             .check(denied(Access::READ, &[RIGHTS], add)),
@@ -110,9 +95,7 @@ pub(super) fn atomics() -> Vec<Spec> {
             .rule("An Atomic Request with less than its 52-byte header draws a Terminate.")
             .after("atomic/unknown-stag")
             .disruptive()
-            .check(refused(ANY, |_| {
-                Segment::new(Opcode::AtomicRequest, [0; 36])
-            })),
+            .check(refused(ANY, |_| Segment::new(Opcode::AtomicRequest, [0; 36]))),
         must(7306, "5.2.1", "atomic/request-format")
             .rule("A FetchAdd is sent on queue 1, with compare data 0 and a compare mask of ones.")
             .check(|t| {
@@ -131,15 +114,8 @@ pub(super) fn atomics() -> Vec<Spec> {
                 app.post(Work::atomic(0, REMOTE, Atomic::fetch_add(1)))?;
                 let request = setup(s.message(Opcode::AtomicRequest))?;
                 let id = AtomicRequest::parse(&request.payload).map_or(0, |it| it.id);
-                s.send(Segment::atomic_response(AtomicResponse {
-                    id,
-                    original: 0x0102,
-                }));
-                same(
-                    "a completion",
-                    app.completion()?.1,
-                    Outcome::Fetched(0x0102),
-                )
+                s.send(Segment::atomic_response(AtomicResponse { id, original: 0x0102 }));
+                same("a completion", app.completion()?.1, Outcome::Fetched(0x0102))
             }),
         must(7306, "5.2", "atomic/counts-against-ord")
             .rule("Atomics share the limit on outstanding requests with Reads.")
@@ -155,9 +131,7 @@ pub(super) fn atomics() -> Vec<Spec> {
         must(7306, "5.2.2", "atomic/response-unasked")
             .rule("An Atomic Response that nothing asked for draws a Terminate.")
             .after("atomic/unknown-stag")
-            .check(refused(ANY, |_| {
-                Segment::new(Opcode::AtomicResponse, [0; 12])
-            })),
+            .check(refused(ANY, |_| Segment::new(Opcode::AtomicResponse, [0; 12]))),
     ]
 }
 
@@ -203,12 +177,7 @@ fn add(at: Address) -> Segment {
 }
 
 fn masked_swap(compare_mask: u64, swap_mask: u64) -> Atomic {
-    Atomic::CompareSwap {
-        compare: 0x1b,
-        compare_mask,
-        swap: 0xcd,
-        swap_mask,
-    }
+    Atomic::CompareSwap { compare: 0x1b, compare_mask, swap: 0xcd, swap_mask }
 }
 
 /// The old value in the next Atomic Response.

@@ -26,13 +26,13 @@ pub(super) fn fpdus() -> Vec<Spec> {
             .rule("CRCs are on in both directions even if only the target asked for them.")
             .after("crc/on-by-default")
             .check(|t| t.open_with(|s| set(&mut s.ours.crc, false))?.each(has_crc)),
-        must(5044, "6", "crc/checked")
-            .rule("An FPDU whose CRC is wrong is not delivered.")
-            .check(|t| {
+        must(5044, "6", "crc/checked").rule("An FPDU whose CRC is wrong is not delivered.").check(
+            |t| {
                 let mut s = t.open()?;
                 s.send_flawed(s.due(), BAD_CRC);
                 s.halted()
-            }),
+            },
+        ),
         must(5044, "4.4", "crc/covers-payload")
             .rule("A flipped bit in the payload fails the CRC.")
             .after("crc/checked")
@@ -107,23 +107,23 @@ pub(super) fn fpdus() -> Vec<Spec> {
         must(5044, "6", "fpdu/split-in-crc")
             .rule("An FPDU is not passed on until the last byte of its CRC has come.")
             .check(|t| split(t, 39)),
-        must(5044, "5.1", "fpdu/packed")
-            .rule("One TCP segment may hold many FPDUs.")
-            .check(delivered(|send| {
+        must(5044, "5.1", "fpdu/packed").rule("One TCP segment may hold many FPDUs.").check(
+            delivered(|send| {
                 let mut segments = vec![Segment::write(NOWHERE, []); 30];
                 segments.push(send);
                 segments
-            })),
-        must(5044, "3", "fpdu/length-limit")
-            .rule("No ULPDU is longer than 64,768 bytes.")
-            .check(|t| {
+            }),
+        ),
+        must(5044, "3", "fpdu/length-limit").rule("No ULPDU is longer than 64,768 bytes.").check(
+            |t| {
                 let (mut s, mut app) = t.app()?;
                 app.post(Work::write(0, pattern(200_000), REMOTE))?;
                 setup(s.message(Opcode::Write))?;
                 s.each(|Fpdu { ulpdu, .. }, _| {
                     ensure(ulpdu.len() <= MAX_ULPDU, "at most 64768 bytes", ulpdu.len())
                 })
-            }),
+            },
+        ),
         must(5044, "6", "fpdu/cut-off")
             .rule("An FPDU that the peer's FIN cuts short is not delivered.")
             .disruptive()
@@ -158,15 +158,11 @@ pub(super) fn markers() -> Vec<Spec> {
         must(5044, "4.3", "markers/point-at-length")
             .rule("A marker comes every 512 bytes, and points back at its FPDU's length field.")
             .after("markers/generated")
-            .check(marked(-12, |_, it| {
-                same("FPDUPTR", it.value & 0xffff, it.due)
-            })),
+            .check(marked(-12, |_, it| same("FPDUPTR", it.value & 0xffff, it.due))),
         must(5044, "4.2", "markers/reserved-zero")
             .rule("The first half of a marker is sent as zero.")
             .after("markers/point-at-length")
-            .check(marked(-12, |_, it| {
-                same("reserved half", it.value >> 16, 0)
-            })),
+            .check(marked(-12, |_, it| same("reserved half", it.value >> 16, 0))),
         must(5044, "4.3", "markers/in-crc")
             .rule("The CRC of an FPDU covers the markers in it.")
             .after("markers/point-at-length")
@@ -217,10 +213,7 @@ pub(super) fn markers() -> Vec<Spec> {
             .check(|t| {
                 t.tune(|it| it.markers(true));
                 let mut s = t.open()?;
-                let flaws = Flaws {
-                    marker: 8,
-                    ..Flaws::default()
-                };
+                let flaws = Flaws { marker: 8, ..Flaws::default() };
                 for _ in 0..30 {
                     s.send_flawed(Segment::write(NOWHERE, []), flaws);
                 }
@@ -230,11 +223,7 @@ pub(super) fn markers() -> Vec<Spec> {
 }
 
 fn has_crc(fpdu: &Fpdu, segment: &Segment) -> Check {
-    ensure(
-        fpdu.crc_matches,
-        "a right CRC",
-        format!("a wrong one on {segment}"),
-    )
+    ensure(fpdu.crc_matches, "a right CRC", format!("a wrong one on {segment}"))
 }
 
 fn is_sound(fpdu: &Fpdu, marker: &Marker) -> Check {
@@ -255,19 +244,12 @@ fn corrupted(t: &mut Trial<'_>, segment: fn(&Session<'_>) -> Segment, back: usiz
 /// Writes pieces of 1 to 4 bytes, padded with `pad`, and reads them back.
 fn padded(t: &mut Trial<'_>, pad: u8) -> Check {
     let mut s = t.open()?;
-    let flaws = Flaws {
-        pad,
-        ..Flaws::default()
-    };
+    let flaws = Flaws { pad, ..Flaws::default() };
     for piece in [0..1, 1..3, 3..6, 6..10] {
         let at = moved(s.region(), piece.start as i64);
         s.send_flawed(Segment::write(at, &DATA[piece]), flaws);
     }
-    same(
-        "the buffer to hold",
-        &s.read(s.region(), 10)?[..],
-        &DATA[..10],
-    )
+    same("the buffer to hold", &s.read(s.region(), 10)?[..], &DATA[..10])
 }
 
 fn split(t: &mut Trial<'_>, cut: usize) -> Check {
@@ -287,9 +269,9 @@ fn first_word(s: &mut Session<'_>) -> Check<[u8; 4]> {
             None => s.send(s.due()),
         }
     }
-    match s.patiently(s.options.timeout, |peer| {
-        peer.peek().map(|bytes| bytes.first_chunk().copied())
-    }) {
+    match s
+        .patiently(s.options.timeout, |peer| peer.peek().map(|bytes| bytes.first_chunk().copied()))
+    {
         Ok(Some(word)) => Ok(word),
         Ok(None) => Err(Stop::Inconclusive("under four bytes came at first".into())),
         Err(error) => fail("full operation, with markers as asked for", error),
@@ -323,10 +305,7 @@ fn unmarked(t: &mut Trial<'_>, marker: u32) -> Check {
     t.tune(|it| it.markers(true));
     let mut s = t.open()?;
     s.require_markers()?;
-    let flaws = Flaws {
-        marker,
-        ..Flaws::default()
-    };
+    let flaws = Flaws { marker, ..Flaws::default() };
     // Each FPDU is 10 words long, and there are 127 from one marker to the next.
     for _ in 0..128 {
         s.send_flawed(Segment::write(s.region(), DATA), flaws);

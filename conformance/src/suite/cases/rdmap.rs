@@ -17,12 +17,7 @@ pub(super) fn operations() -> Vec<Spec> {
             .check(always(|_, it| same("reserved bits", it.rdmap_reserved, 0))),
         must(5040, "4.1", "rdmap/reserved-ignored")
             .rule("The reserved bits of the RDMAP control field are not checked.")
-            .check(delivered(|send| {
-                vec![Segment {
-                    rdmap_reserved: 3,
-                    ..send
-                }]
-            })),
+            .check(delivered(|send| vec![Segment { rdmap_reserved: 3, ..send }])),
         must(5040, "4.1", "rdmap/buffer-models")
             .rule("Sends use queue 0, Read Requests queue 1, and the rest is tagged.")
             .check(always(|_, it| {
@@ -40,17 +35,10 @@ pub(super) fn operations() -> Vec<Spec> {
             })),
         must(5040, "4.1", "send/invalidate-field-ignored")
             .rule("The Invalidate STag field of a plain Send is not checked.")
-            .check(delivered(|send| {
-                vec![Segment {
-                    stag: NOWHERE.stag,
-                    ..send
-                }]
-            })),
+            .check(delivered(|send| vec![Segment { stag: NOWHERE.stag, ..send }])),
         must(5040, "5.3", "send/solicited-delivered")
             .rule("A Send with Solicited Event is delivered like any Send.")
-            .check(delivered(|send| {
-                vec![Segment::new(Opcode::SendSolicited, send.payload)]
-            })),
+            .check(delivered(|send| vec![Segment::new(Opcode::SendSolicited, send.payload)])),
         must(5040, "5.3", "send/empty-takes-buffer")
             .rule("An empty Send uses up a receive.")
             .check(|t| in_order(t, &[b"", DATA])),
@@ -104,11 +92,7 @@ pub(super) fn operations() -> Vec<Spec> {
             .check(|t| {
                 let mut s = t.open()?;
                 s.send(read(s.region(), 20));
-                same(
-                    "a response to",
-                    s.message(Opcode::ReadResponse)?.address(),
-                    SINK,
-                )
+                same("a response to", s.message(Opcode::ReadResponse)?.address(), SINK)
             }),
         must(5040, "5.2.1", "read/part-of-buffer")
             .rule("A Read may take any part of a buffer.")
@@ -116,25 +100,11 @@ pub(super) fn operations() -> Vec<Spec> {
             .check(|t| {
                 let mut s = t.open()?;
                 let whole = setup(s.read(s.region(), 20))?;
-                same(
-                    "the bytes",
-                    &s.read(moved(s.region(), 13), 7)?[..],
-                    &whole[13..],
-                )
+                same("the bytes", &s.read(moved(s.region(), 13), 7)?[..], &whole[13..])
             }),
         must(5040, "5.2.1", "read/empty-unchecked")
             .rule("An empty Read is answered without a look at its source STag and TO.")
-            .check(|t| {
-                t.open()?
-                    .read(
-                        Address {
-                            offset: !0,
-                            ..NOWHERE
-                        },
-                        0,
-                    )
-                    .map(drop)
-            }),
+            .check(|t| t.open()?.read(Address { offset: !0, ..NOWHERE }, 0).map(drop)),
         must(5041, "5.2", "read/request-reassembled")
             .rule("A Read Request is a DDP message like any other, and may come in segments.")
             .disruptive()
@@ -211,16 +181,10 @@ pub(super) fn errors() -> Vec<Spec> {
     vec![
         must(5040, "7.2", "rdmap/bad-version")
             .rule("A message of an unknown RDMAP version draws a Terminate.")
-            .check(refused(&[RDMAP_VERSION], |s| Segment {
-                rdmap_version: 2,
-                ..s.due()
-            })),
+            .check(refused(&[RDMAP_VERSION], |s| Segment { rdmap_version: 2, ..s.due() })),
         must(5040, "7.2", "rdmap/reserved-opcode")
             .rule("A message with an unassigned opcode draws a Terminate.")
-            .check(refused(&[OPCODE], |s| Segment {
-                opcode: 0xf,
-                ..s.due()
-            })),
+            .check(refused(&[OPCODE], |s| Segment { opcode: 0xf, ..s.due() })),
         must(5040, "7.2", "send/tagged")
             .rule("A Send in a tagged segment draws a Terminate.")
             .disruptive()
@@ -231,22 +195,13 @@ pub(super) fn errors() -> Vec<Spec> {
         must(5040, "7.2", "write/untagged")
             .rule("A Write in an untagged segment draws a Terminate.")
             .disruptive()
-            .check(refused(&[OPCODE], |s| Segment {
-                opcode: Opcode::Write as u8,
-                ..s.due()
-            })),
+            .check(refused(&[OPCODE], |s| Segment { opcode: Opcode::Write as u8, ..s.due() })),
         must(5040, "7.2", "send/wrong-queue")
             .rule("A Send on the Terminate queue draws a Terminate.")
-            .check(refused(&[OPCODE, QUEUE], |s| Segment {
-                queue: 2,
-                ..s.due()
-            })),
+            .check(refused(&[OPCODE, QUEUE], |s| Segment { queue: 2, ..s.due() })),
         must(5040, "7.2", "read/wrong-queue")
             .rule("A Read Request on the Terminate queue draws a Terminate.")
-            .check(refused(&[OPCODE, QUEUE], |_| Segment {
-                queue: 2,
-                ..read(NOWHERE, 0)
-            })),
+            .check(refused(&[OPCODE, QUEUE], |_| Segment { queue: 2, ..read(NOWHERE, 0) })),
         must(5040, "5.3", "send/invalidate-unknown-stag")
             .rule("A Send with Invalidate for an STag that was never issued draws a Terminate.")
             .check(refused(INVALIDATE, |s| {
@@ -268,9 +223,7 @@ pub(super) fn errors() -> Vec<Spec> {
         must(5040, "7.2", "read/before-start")
             .rule("A Read that starts one byte before its buffer draws a Terminate.")
             .after(ANSWERED)
-            .check(refused(&[SOURCE_BOUNDS, SOURCE_WRAP], |s| {
-                read(moved(s.region(), -1), 20)
-            })),
+            .check(refused(&[SOURCE_BOUNDS, SOURCE_WRAP], |s| read(moved(s.region(), -1), 20))),
         must(5040, "7.2", "read/across-end")
             .rule("A Read that starts inside its buffer and ends beyond it draws a Terminate.")
             .after(ANSWERED)
@@ -279,34 +232,22 @@ pub(super) fn errors() -> Vec<Spec> {
             .rule("A size of 2^32-1 is checked like any other.")
             .after("read/across-end")
             .disruptive()
-            .check(refused(&[SOURCE_BOUNDS], |s| {
-                read(moved(s.region(), 1), !0)
-            })),
+            .check(refused(&[SOURCE_BOUNDS], |s| read(moved(s.region(), 1), !0))),
         must(5040, "7.2", "read/offset-wraps")
             .rule("A Read whose TO and size wrap 64 bits draws a Terminate.")
             .after(ANSWERED)
             .disruptive()
             .check(refused(&[SOURCE_WRAP, SOURCE_BOUNDS], |s| {
-                read(
-                    Address {
-                        offset: !7,
-                        ..s.region()
-                    },
-                    20,
-                )
+                read(Address { offset: !7, ..s.region() }, 20)
             })),
         must(5040, "4.4", "read/request-too-short")
             .rule("A Read Request with less than its 28-byte header draws a Terminate.")
             .disruptive()
-            .check(refused(ANY, |_| {
-                Segment::new(Opcode::ReadRequest, [0; ReadRequest::LEN - 4])
-            })),
+            .check(refused(ANY, |_| Segment::new(Opcode::ReadRequest, [0; ReadRequest::LEN - 4]))),
         must(5040, "4.2", "read/request-too-long")
             .rule("A Read Request that carries a payload draws a Terminate.")
             .disruptive()
-            .check(refused(ANY, |_| {
-                Segment::new(Opcode::ReadRequest, [0; ReadRequest::LEN + 4])
-            })),
+            .check(refused(ANY, |_| Segment::new(Opcode::ReadRequest, [0; ReadRequest::LEN + 4]))),
         must(5040, "6.1", "read/ird-enforced")
             .rule("More Read Requests at once than the IRD draw a Terminate.")
             .check(|t| {
@@ -330,10 +271,7 @@ pub(super) fn errors() -> Vec<Spec> {
             .only(Responder)
             .check(|t| {
                 let (mut s, sink) = reading(t)?;
-                let at = Address {
-                    stag: NOWHERE.stag,
-                    ..sink
-                };
+                let at = Address { stag: NOWHERE.stag, ..sink };
                 s.refused(Segment::read_response(at, text()), BAD_SINK)
             }),
         must(5040, "5.2.2", "read/response-out-of-bounds")
@@ -341,10 +279,7 @@ pub(super) fn errors() -> Vec<Spec> {
             .only(Responder)
             .check(|t| {
                 let (mut s, sink) = reading(t)?;
-                s.refused(
-                    Segment::read_response(moved(sink, 1 << 20), text()),
-                    &[SINK_BOUNDS],
-                )
+                s.refused(Segment::read_response(moved(sink, 1 << 20), text()), &[SINK_BOUNDS])
             }),
         must(5040, "5.2.2", "read/response-unasked")
             .rule("A Read Response that nothing asked for, to no valid STag, draws a Terminate.")
@@ -359,10 +294,7 @@ fn if_open(t: &mut Trial<'_>, access: fn(&mut Session<'_>) -> Check) -> Check {
     let shut = s
         .last_terminate()
         .is_some_and(|it| [SOURCE_STAG, RIGHTS, SINK_STAG].contains(&it.code) && !t.is_own());
-    require(
-        !shut,
-        "the target's rping does not open its buffer that far",
-    )?;
+    require(!shut, "the target's rping does not open its buffer that far")?;
     outcome
 }
 
@@ -387,14 +319,7 @@ fn invalidated(t: &mut Trial<'_>, opcode: Opcode) -> Check {
     let (mut s, mut app) = t.app()?;
     let at = app.expose(DATA, Access::WRITE)?;
     app.post_receive(DATA.len())?;
-    s.send(Segment {
-        stag: at.stag,
-        ..Segment::new(opcode, DATA)
-    });
-    same(
-        "an invalidation of",
-        app.received()?.0.invalidated,
-        Some(at.stag),
-    )?;
+    s.send(Segment { stag: at.stag, ..Segment::new(opcode, DATA) });
+    same("an invalidation of", app.received()?.0.invalidated, Some(at.stag))?;
     s.refused(Segment::write(at, DATA), BAD_SINK)
 }

@@ -10,9 +10,7 @@ pub(super) fn cases() -> Vec<Spec> {
             .rule("An STag that was issued on one connection cannot be written from another.")
             .only(Responder)
             .after("write/placed")
-            .check(from_other_stream(BAD_SINK, |_, at| {
-                Segment::write(at, DATA)
-            })),
+            .check(from_other_stream(BAD_SINK, |_, at| Segment::write(at, DATA))),
         must(5042, "6.1.1", "security/read-from-other-stream")
             .rule("An STag that was issued on one connection cannot be read from another.")
             .only(Responder)
@@ -71,9 +69,7 @@ pub(super) fn cases() -> Vec<Spec> {
                     *stag = t.open()?.region().stag.0;
                 }
                 // Random STags lie this close three times in four about once in 10^10 runs.
-                let near = stags
-                    .windows(2)
-                    .filter(|it| it[0].abs_diff(it[1]) < 1 << 19);
+                let near = stags.windows(2).filter(|it| it[0].abs_diff(it[1]) < 1 << 19);
                 let got = format!("{stags:08x?} on five connections in a row");
                 ensure(near.count() < 3, "STags spread over their range", got)
             }),
@@ -107,10 +103,7 @@ fn from_other_stream(
     move |t| {
         let (mut owner, mut s) = (t.open()?, t.open()?);
         let at = owner.region();
-        require(
-            at.stag != s.region().stag,
-            "each connection has STags of its own",
-        )?;
+        require(at.stag != s.region().stag, "each connection has STags of its own")?;
         let before = setup(owner.read(at, 20))?;
         s.refused(segment(&s, at), codes)?;
         same("the buffer to hold", owner.read(at, 20)?, before)

@@ -219,11 +219,7 @@ pub(super) fn early() -> Vec<Spec> {
     ]
 }
 
-pub(super) const BAD_CRC: Flaws = Flaws {
-    pad: 0,
-    marker: 0,
-    crc: 1,
-};
+pub(super) const BAD_CRC: Flaws = Flaws { pad: 0, marker: 0, crc: 1 };
 
 const FIRST_FPDU: &str = "the initiator's first FPDU";
 

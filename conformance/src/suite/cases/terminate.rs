@@ -31,11 +31,7 @@ pub(super) fn terminates() -> Vec<Spec> {
             .check(|t| {
                 let (s, terminate, _) = provoked(t, bad_write)?;
                 let payload = &last(&s).payload;
-                let flags = if terminate.mirrored {
-                    payload[2].reverse_bits()
-                } else {
-                    payload[2]
-                };
+                let flags = if terminate.mirrored { payload[2].reverse_bits() } else { payload[2] };
                 same("reserved bits", [flags & 0x1f, payload[3]], [0, 0])
             }),
         should(5040, "4.8", "terminate/quotes-tagged-header")
@@ -78,13 +74,7 @@ pub(super) fn terminates() -> Vec<Spec> {
             .after("tagged/unknown-stag")
             .check(|t| {
                 let mut s = t.open()?;
-                s.send_all([
-                    bad_write(&s),
-                    Segment {
-                        rdmap_version: 2,
-                        ..s.due()
-                    },
-                ]);
+                s.send_all([bad_write(&s), Segment { rdmap_version: 2, ..s.due() }]);
                 s.terminated(BAD_SINK).map(drop)
             }),
         must(5040, "5.4", "terminate/is-last")
@@ -94,8 +84,7 @@ pub(super) fn terminates() -> Vec<Spec> {
                 let (mut s, ..) = provoked(t, bad_write)?;
                 s.send(read(NOWHERE, 0));
                 let _ = s.peer.shutdown();
-                s.any()
-                    .map_or(Ok(()), |segment| fail("nothing more", segment))
+                s.any().map_or(Ok(()), |segment| fail("nothing more", segment))
             }),
         should(5040, "6.2.1", "terminate/then-fin")
             .rule("After a Terminate, TCP is closed gracefully, so that the Terminate arrives.")
@@ -156,11 +145,7 @@ pub(super) fn closes() -> Vec<Spec> {
                 let (mut s, mut app) = t.app()?;
                 app.post(Work::send(0, pattern(300_000)))?;
                 app.connection()?.shutdown();
-                same(
-                    "a Send of",
-                    s.message(Opcode::Send)?.payload,
-                    pattern(300_000),
-                )?;
+                same("a Send of", s.message(Opcode::Send)?.payload, pattern(300_000))?;
                 s.closed(s.options.timeout)
             }),
         should(5041, "6.2.1", "close/sends-after-peer-fin")
@@ -208,14 +193,8 @@ fn provoked<'a>(
 
 fn quotes_header(t: &mut Trial<'_>, fault: fn(&Session<'_>) -> Segment) -> Check {
     let (_, terminate, sent) = provoked(t, fault)?;
-    let header = Segment {
-        payload: Vec::new(),
-        ..sent
-    }
-    .emit();
-    let quote = terminate
-        .ddp_header
-        .map_or("none".into(), |it| hex::encode(&*it));
+    let header = Segment { payload: Vec::new(), ..sent }.emit();
+    let quote = terminate.ddp_header.map_or("none".into(), |it| hex::encode(&*it));
     let header = hex::encode(header);
     ensure(quote == header, format!("the quote {header}"), quote)
 }

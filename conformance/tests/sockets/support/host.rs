@@ -50,13 +50,7 @@ impl Host {
         let accepting = shared.clone();
         thread::spawn(move || accept(&listener, &accepting, &request));
         thread::spawn(move || echo(&shared, &completion));
-        Self {
-            address,
-            queue,
-            healthy: Client::connect(address),
-            requests,
-            completions,
-        }
+        Self { address, queue, healthy: Client::connect(address), requests, completions }
     }
 
     /// A client that has sent nothing.
@@ -133,9 +127,7 @@ impl Client {
         let Self { connection, .. } = self;
         let before = self.rounds.replace(self.rounds.get().wrapping_add(1));
         let data = vec![self.rounds.get(); LEN];
-        connection
-            .read(0, Buffer::zeroed(LEN), self.region)
-            .unwrap();
+        connection.read(0, Buffer::zeroed(LEN), self.region).unwrap();
         assert_eq!(*next(&self.queue).into_buffer().unwrap(), [before; LEN]);
         connection.receive(0, Buffer::zeroed(LEN)).unwrap();
         connection.write(0, data.clone(), self.region).unwrap();

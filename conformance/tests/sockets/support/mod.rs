@@ -122,18 +122,12 @@ pub(crate) fn listener() -> Listener {
 }
 
 pub(crate) fn start_of(buffer: RemoteBuffer) -> Address {
-    Address {
-        stag: buffer.stag,
-        offset: buffer.offset,
-    }
+    Address { stag: buffer.stag, offset: buffer.offset }
 }
 
 /// Memory of the scripted peer's, which it never checks.
-pub(crate) const ANYWHERE: RemoteBuffer = RemoteBuffer {
-    stag: Stag(7),
-    offset: 0,
-    len: u32::MAX as u64,
-};
+pub(crate) const ANYWHERE: RemoteBuffer =
+    RemoteBuffer { stag: Stag(7), offset: 0, len: u32::MAX as u64 };
 
 pub(crate) fn read_request(source: Address, len: u32) -> Segment {
     let sink = start_of(ANYWHERE);
@@ -148,11 +142,7 @@ pub(crate) fn empty_write() -> Segment {
 #[track_caller]
 pub(crate) fn terminate_code(peer: &mut Peer) -> (u8, u8, u8) {
     let terminate = std::iter::repeat_with(|| peer.receive().unwrap().as_terminate());
-    let TerminateCode {
-        layer,
-        error_type,
-        code,
-    } = { terminate }.find_map(|it| it).unwrap().code;
+    let TerminateCode { layer, error_type, code } = { terminate }.find_map(|it| it).unwrap().code;
     assert_matches!(peer.receive(), Err(peer::Error::Closed));
     (layer, error_type, code)
 }

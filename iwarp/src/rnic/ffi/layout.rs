@@ -22,13 +22,7 @@ fn declarations_match_the_headers() {
     let mut source = "#include <stddef.h>\n#include <rdma/rdma_cma.h>\n".to_owned();
     let mut claim =
         |claim: String| writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-    for Structure {
-        name,
-        whole,
-        size,
-        fields,
-    } in STRUCTURES
-    {
+    for Structure { name, whole, size, fields } in STRUCTURES {
         let relation = if *whole { "==" } else { ">=" };
         claim(format!("sizeof(struct {name}) {relation} {size}"));
         for (field, offset, size) in fields.iter().filter(|it| !it.0.starts_with('_')) {
@@ -41,17 +35,11 @@ fn declarations_match_the_headers() {
     }
     for (name, one, other) in [
         ("ibv_send_wr", "wr.rdma.rkey", "wr.atomic.compare_add"),
-        (
-            "ibv_send_wr",
-            "wr.rdma.remote_addr",
-            "wr.atomic.remote_addr",
-        ),
+        ("ibv_send_wr", "wr.rdma.remote_addr", "wr.atomic.remote_addr"),
         ("ibv_send_wr", "imm_data", "invalidate_rkey"),
         ("ibv_wc", "imm_data", "invalidated_rkey"),
     ] {
-        claim(format!(
-            "offsetof(struct {name}, {one}) == offsetof(struct {name}, {other})"
-        ));
+        claim(format!("offsetof(struct {name}, {one}) == offsetof(struct {name}, {other})"));
     }
 
     let mut compiler = Command::new("cc")
@@ -59,11 +47,6 @@ fn declarations_match_the_headers() {
         .stdin(Stdio::piped())
         .spawn()
         .expect("starting cc");
-    compiler
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(source.as_bytes())
-        .unwrap();
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success());
 }

@@ -92,23 +92,17 @@ impl Library {
         let explain =
             |error: libloading::Error| error.source().unwrap_or(&error).to_string().into();
         let loaded = LIBRARY.get_or_init(|| Self::open().map_err(explain));
-        loaded
-            .as_ref()
-            .map_err(|cause| Reason::NoLibrary(cause.clone()))
+        loaded.as_ref().map_err(|cause| Reason::NoLibrary(cause.clone()))
     }
 
     pub(super) fn status_name(&self, status: c_uint) -> String {
         // SAFETY: it gives a static string for any number.
-        unsafe { CStr::from_ptr((self.ibv_wc_status_str)(status)) }
-            .to_string_lossy()
-            .into()
+        unsafe { CStr::from_ptr((self.ibv_wc_status_str)(status)) }.to_string_lossy().into()
     }
 
     pub(super) fn event_name(&self, event: c_uint) -> String {
         // SAFETY: it gives a static string for any number.
-        unsafe { CStr::from_ptr((self.ibv_event_type_str)(event)) }
-            .to_string_lossy()
-            .into()
+        unsafe { CStr::from_ptr((self.ibv_event_type_str)(event)) }.to_string_lossy().into()
     }
 }
 
