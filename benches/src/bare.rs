@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use mio::{Events, Interest, Poll, Token};
+use socket2::{Domain, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
@@ -34,8 +35,7 @@ pub(crate) fn stream(
             Ok(())
         },
         |address| {
-            let (mut socket, data) =
-                (Socket::new(TcpStream::connect(address)?, style)?, vec![1; size]);
+            let (mut socket, data) = (Socket::new(connect(address)?, style)?, vec![1; size]);
             let (start, mut sent) = (Instant::now(), 0);
             while start.elapsed() < duration {
                 socket.write_all(&data)?;
@@ -60,8 +60,7 @@ pub(crate) fn round_trip(style: Style, size: usize, duration: Duration) -> Resul
             Ok(())
         },
         |address| {
-            let (mut socket, mut buffer) =
-                (Socket::new(TcpStream::connect(address)?, style)?, vec![1; size]);
+            let (mut socket, mut buffer) = (Socket::new(connect(address)?, style)?, vec![1; size]);
             time(duration, || {
                 socket.write_all(&buffer)?;
                 Ok(socket.read_exact(&mut buffer)?)
@@ -77,7 +76,7 @@ pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duratio
         // Each with whether it may be readable, and writable.
         let mut ends = Vec::new();
         for (index, socket) in sockets.into_iter().enumerate() {
-            tune(&socket)?;
+            socket.set_nodelay(true)?;
             socket.set_nonblocking(true)?;
             let mut socket = mio::net::TcpStream::from_std(socket);
             poll.registry().register(
@@ -129,10 +128,9 @@ pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duratio
             pump(sockets.collect::<io::Result<_>>()?, both_ways).map(drop)
         },
         |address| {
-            let connect = |_| {
-                TcpStream::connect(address).and_then(|mut it| it.read_exact(&mut [0]).map(|()| it))
-            };
-            pump((0..count).map(connect).collect::<io::Result<_>>()?, true)
+            let connect_one =
+                |_| connect(address).and_then(|mut it| it.read_exact(&mut [0]).map(|()| it));
+            pump((0..count).map(connect_one).collect::<io::Result<_>>()?, true)
         },
     )
 }
@@ -154,28 +152,38 @@ pub(crate) fn setup(duration: Duration) -> Result<f64> {
         },
         |address| {
             let each = time(duration, || {
-                let mut socket = Socket::new(TcpStream::connect(address)?, Style::Blocking)?;
+                let mut socket = Socket::new(connect(address)?, Style::Blocking)?;
                 for _ in 0..2 {
                     socket.write_all(&[0; 24])?;
                     socket.read_exact(&mut [0; 24])?;
                 }
                 Ok(socket.finish()?)
             });
-            TcpStream::connect(address)?;
+            connect(address)?;
             each
         },
     )
 }
 
-fn tune(socket: &TcpStream) -> io::Result<()> {
-    if socket.local_addr()?.ip().is_loopback() {
-        socket2::SockRef::from(socket).set_tcp_congestion(b"reno")?;
+fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.ip().is_loopback() {
+        socket.set_tcp_congestion(b"reno")?;
     }
-    socket.set_nodelay(true)
+    Ok(socket)
+}
+
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = open(address)?;
+    socket.connect(&address.into())?;
+    Ok(socket.into())
 }
 
 fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind(address)?;
+    let socket = open(address)?;
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    let listener = TcpListener::from(socket);
     let address = listener.local_addr()?;
     Ok((listener, address))
 }
@@ -190,7 +198,7 @@ enum Socket {
 
 impl Socket {
     fn new(socket: TcpStream, style: Style) -> io::Result<Self> {
-        tune(&socket)?;
+        socket.set_nodelay(true)?;
         socket.set_nonblocking(style != Style::Blocking)?;
         Ok(match style {
             Style::Polling | Style::Blocking => Self::Std(socket),

@@ -21,6 +21,8 @@ use crate::{
     traffic::Traffic,
 };
 
+const MILLION: usize = 1_000_000;
+
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     allow_descriptors()?;
     // Only the first run finds no freed memory to reuse.
@@ -69,7 +71,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     bench.compare(
         names,
         (Unit::PerSecond, Goal::None),
-        |time| among_stags(1_000_000, time),
+        |time| among_stags(MILLION, time),
         |time| among_stags(10, time),
     )?;
     bench.measure("Expose and revoke", (Unit::Seconds, Goal::AtMost(200e-9)), expose_and_revoke)?;
@@ -124,7 +126,10 @@ fn among_stags(count: usize, duration: Duration) -> Result<f64> {
         |listener| {
             let queue = CompletionQueue::new()?;
             let accepting = listener.accept()?.prepare(&queue)?;
-            let regions = (0..count).map(|_| accepting.expose(Buffer::zeroed(64), Access::WRITE));
+            // Both sides of the comparison allocate alike, since that disturbs the machine.
+            let mut buffers: Vec<_> = (0..MILLION).map(|_| Buffer::zeroed(64)).collect();
+            let regions =
+                buffers.drain(MILLION - count..).map(|it| accepting.expose(it, Access::WRITE));
             let regions = regions.collect::<Result<Vec<_>, _>>()?;
             let connection = accepting.accept(&regions[count / 2].remote().to_bytes())?;
             connection.watch(0, iwarp::Event::Closed);

@@ -44,8 +44,8 @@ impl Server {
         }?;
         // Beyond the window, one is held back and one is for the client's last word.
         for _ in 0..plan.receives() + 2 {
-            accepting
-                .receive(0, Buffer::zeroed(if plan.op == Op::Send { plan.size } else { 1 }))?;
+            // Filled, so that the run does not time the first touch of each page.
+            accepting.receive(0, vec![u8::MAX; if plan.op == Op::Send { plan.size } else { 1 }])?;
         }
         Ok(Self {
             connection: accepting.accept(&region.remote().to_bytes())?,

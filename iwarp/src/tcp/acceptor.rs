@@ -10,9 +10,8 @@ use std::{
 
 use mio::{Interest, Token, net::TcpListener};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Greeting, Stream, stream::tune};
+use super::{Greeting, Stream, stream};
 use crate::{
     Config, Error, Incoming, Result, Wait,
     reactor::{Driven, Io},
@@ -169,9 +168,8 @@ impl Driven for Acceptor {
 }
 
 fn listen(address: SocketAddr, config: &Config) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    let socket = stream::open(address, config.peer_timeout)?;
     socket.set_reuse_address(true)?;
-    tune(SockRef::from(&socket), config.peer_timeout)?;
     socket.bind(&address.into())?;
     // The kernel cuts this down to its own limit.
     socket.listen(i32::MAX)?;

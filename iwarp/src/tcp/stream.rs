@@ -8,8 +8,8 @@ use std::{
 };
 
 use mio::{Interest, Token};
-use nix::libc::{MSG_MORE, MSG_NOSIGNAL};
-use socket2::{SockRef, TcpKeepalive};
+use nix::libc::{EINPROGRESS, MSG_MORE, MSG_NOSIGNAL};
+use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
 use crate::{Config, Error, Result, reactor::Io, sim::Transport};
 
@@ -38,9 +38,11 @@ enum Socket {
 impl Stream {
     /// Starts to connect. A failure may show only in the first read or write.
     pub(super) fn dial(peer: SocketAddr, peer_timeout: Duration) -> io::Result<Self> {
-        let socket = TcpStream::from(mio::net::TcpStream::connect(peer)?);
-        tune(SockRef::from(&socket), peer_timeout)?;
-        Ok(Self::tcp(socket, peer))
+        let socket = open(peer, peer_timeout)?;
+        match socket.connect(&peer.into()) {
+            Err(error) if error.raw_os_error() != Some(EINPROGRESS) => Err(error),
+            _ => Ok(Self::tcp(socket.into(), peer)),
+        }
     }
 
     /// Takes over the application's stream.
@@ -50,20 +52,14 @@ impl Stream {
             .and_then(|()| tune(SockRef::from(&socket), config.peer_timeout))
             .and_then(|()| socket.peer_addr());
         let peer = peer.map_err(|cause| Error::io("taking over the TCP stream", cause))?;
-        Ok(Self::new(peer, Socket::Tcp(socket)))
+        Ok(Self::tcp(socket, peer))
     }
 
     pub(crate) fn simulated(transport: Box<dyn Transport>) -> Self {
         Self::new(transport.addresses().1, Socket::Simulated(transport))
     }
 
-    /// Wraps a socket of the library's own making.
     pub(super) fn tcp(socket: TcpStream, peer: SocketAddr) -> Self {
-        // Loopback has no congestion, and a pacing algorithm such as BBR can fall to one segment
-        // for each timer interrupt there. Reno does not pace, and any user may choose it.
-        if peer.ip().to_canonical().is_loopback() {
-            _ = SockRef::from(&socket).set_tcp_congestion(b"reno");
-        }
         Self::new(peer, Socket::Tcp(socket))
     }
 
@@ -186,6 +182,19 @@ impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&self.peer).finish()
     }
+}
+
+/// A socket that is to connect to `address`, or listen on it.
+pub(super) fn open(address: SocketAddr, peer_timeout: Duration) -> io::Result<socket2::Socket> {
+    let socket =
+        socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    tune(SockRef::from(&socket), peer_timeout)?;
+    // Loopback has no congestion, and a pacing algorithm such as BBR can fall to one segment for
+    // each timer interrupt there. Reno does not pace, and any user may choose it.
+    if address.ip().to_canonical().is_loopback() {
+        _ = socket.set_tcp_congestion(b"reno");
+    }
+    Ok(socket)
 }
 
 /// Sets the options of a connection's socket, or of a listening one, which passes them on.
