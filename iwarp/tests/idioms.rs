@@ -1,6 +1,6 @@
 //! What a ULP's author is likely to write first must work.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use iwarp::{
@@ -39,6 +39,36 @@ fn unsignalled_posts_are_taken_while_tcp_has_room() {
     for id in 0..100 {
         let write = Work::write(id, b"", RemoteBuffer::EMPTY);
         sender.post(write.unsignalled()).unwrap();
+    }
+}
+
+#[test]
+fn poll_all_appends_in_order() {
+    let (sender, receiver, queue) = pair(&Config::default());
+    for id in 0..50 {
+        receiver.receive(id, Buffer::zeroed(1)).unwrap();
+        sender.send(id, &[id as u8]).unwrap();
+    }
+    let (start, mut all) = (Instant::now(), Vec::new());
+    while all.len() < 50 {
+        assert!(start.elapsed() < DEADLINE, "only {} came", all.len());
+        let before = all.len();
+        assert_eq!(queue.poll_all(&mut all) + before, all.len());
+    }
+    let seen: Vec<_> = all.iter().map(|done| (done.id, done.message().unwrap()[0])).collect();
+    assert_eq!(seen, (0..50).map(|id| (id, id as u8)).collect::<Vec<_>>());
+}
+
+/// Spinning takes the socket out of epoll, and it must be back before anyone sleeps.
+#[test]
+fn a_wait_after_spinning_is_woken() {
+    let (sender, receiver, queue) = pair(&Config::default());
+    for round in 0..20 {
+        receiver.receive(round, Buffer::zeroed(0)).unwrap();
+        assert!((0..1000).all(|_| queue.poll().is_none()));
+        assert!(queue.wait(Duration::from_millis(1)).unwrap_err().is_elapsed());
+        sender.send(round, b"").unwrap();
+        assert_eq!(queue.wait(DEADLINE).unwrap().id, round);
     }
 }
 
