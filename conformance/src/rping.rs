@@ -18,7 +18,7 @@ pub const PORT: u16 = 7174;
 pub const SIZES: RangeInclusive<usize> = 26..=65535;
 
 /// The length of every Send: an advertisement or a go-ahead.
-pub const MESSAGE_LEN: usize = 16;
+pub(crate) const MESSAGE_LEN: usize = 16;
 
 /// Why a round failed.
 #[derive(Debug, thiserror::Error)]
@@ -128,7 +128,7 @@ pub fn text(round: u64, size: usize) -> Vec<u8> {
 }
 
 /// The advertisement of `buffer`.
-pub fn advertise(buffer: RemoteBuffer) -> [u8; MESSAGE_LEN] {
+pub(crate) fn advertise(buffer: RemoteBuffer) -> [u8; MESSAGE_LEN] {
     let mut message = [0; MESSAGE_LEN];
     let mut out = &mut message[..];
     out.put_u64(buffer.offset);
@@ -138,7 +138,7 @@ pub fn advertise(buffer: RemoteBuffer) -> [u8; MESSAGE_LEN] {
 }
 
 /// The buffer that `message` advertises.
-pub fn advertised(message: [u8; MESSAGE_LEN]) -> RemoteBuffer {
+pub(crate) fn advertised(message: [u8; MESSAGE_LEN]) -> RemoteBuffer {
     let mut bytes = &message[..];
     RemoteBuffer {
         offset: bytes.get_u64(),

@@ -122,12 +122,9 @@ pub fn reply_to(asked: &Frame) -> Frame {
 }
 
 impl Peer {
-    /// How long a peer waits for anything, until [`set_timeout`](Self::set_timeout).
-    pub const TIMEOUT: Duration = Duration::from_secs(60);
-
     /// Connects TCP, and sends nothing.
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
-        Self::new(TcpStream::connect_timeout(&address, Self::TIMEOUT)?)
+        Self::new(TcpStream::connect_timeout(&address, TIMEOUT)?)
     }
 
     /// Takes over a connected socket.
@@ -136,7 +133,7 @@ impl Peer {
         stream.set_nodelay(true)?;
         Ok(Self {
             stream,
-            timeout: Self::TIMEOUT,
+            timeout: TIMEOUT,
             unread: Vec::new(),
             outbound: Codec::default(),
             inbound: Codec::default(),
@@ -152,7 +149,7 @@ impl Peer {
         Ok(self)
     }
 
-    /// Sets how long each later call may wait.
+    /// Sets how long each later call may wait. Default: 60 s.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
     }
@@ -217,12 +214,12 @@ impl Peer {
     }
 
     /// Like [`encode`](Self::encode), for any bytes as the ULPDU.
-    pub fn encode_ulpdu(&mut self, ulpdu: &[u8], flaws: Flaws) -> Vec<u8> {
+    pub(crate) fn encode_ulpdu(&mut self, ulpdu: &[u8], flaws: Flaws) -> Vec<u8> {
         self.outbound.frame(ulpdu, flaws)
     }
 
     /// Gives an untagged segment that has no MSN the next one of its queue.
-    pub fn number(&mut self, mut segment: Segment) -> Segment {
+    pub(crate) fn number(&mut self, mut segment: Segment) -> Segment {
         if !segment.tagged && segment.msn.is_none() {
             let next = self.msns.entry(segment.queue).or_insert(1);
             segment.msn = Some(*next);
@@ -266,7 +263,7 @@ impl Peer {
     }
 
     /// Waits for the next FPDU, and checks nothing.
-    pub fn receive_fpdu(&mut self) -> Result<Fpdu, Error> {
+    pub(crate) fn receive_fpdu(&mut self) -> Result<Fpdu, Error> {
         self.take(|peer| {
             let fpdu = peer.inbound.deframe(&peer.unread);
             Ok(fpdu.map(|fpdu| {
@@ -283,7 +280,7 @@ impl Peer {
     }
 
     /// The stream offset of the next FPDU to come, counted from the end of the startup frame.
-    pub fn received(&self) -> usize {
+    pub(crate) fn received(&self) -> usize {
         self.inbound.position()
     }
 
@@ -331,6 +328,8 @@ impl Peer {
         }
     }
 }
+
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The shortest socket timeout: zero would mean none.
 const INSTANT: Duration = Duration::from_micros(1);
