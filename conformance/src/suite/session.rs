@@ -136,7 +136,7 @@ impl<'a> Session<'a> {
 
     /// Sends a responder the RTR that was agreed, if any.
     pub(super) fn send_rtr(&mut self) -> Check {
-        // Chelsio cards refuse STag 0 even in an empty message.
+        // Chelsio cards are reported to refuse STag 0 even in an empty message.
         let at = Address { stag: Stag(1), offset: 0 };
         match self.rtr().filter(|_| self.role == Role::Responder) {
             Some(Rtr::Read) => drop(self.read(at, 0)?),

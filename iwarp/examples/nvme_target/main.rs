@@ -9,8 +9,8 @@
 //! Given an address that it can reach, a Linux host with an iWARP device then runs
 //! `nvme connect -t rdma -a ADDRESS -s 4420 -n NQN`. Any such host may: there is no authentication.
 //!
-//! All the RDMA is in `queue.rs`. The other files are NVMe, and only as much of it as a host needs
-//! to find and use a disk.
+//! All work is posted in `queue.rs`. The other files are NVMe, and only as much of it as a host
+//! needs to find and use a disk.
 
 mod controller;
 mod disk;
