@@ -172,7 +172,10 @@ impl Connection {
         self.wait_for(self.end(), None)
     }
 
-    /// Fails the connection at once: posted work is flushed, and the peer gets a Terminate.
+    /// Fails the connection at once: posted work is flushed, and the peer gets a Terminate. A
+    /// responder that is not yet [established](Self::established) may send none, and only closes.
+    ///
+    /// [`close`](Self::close) then waits until the peer has had the Terminate.
     pub fn abort(&self) {
         self.handle.change(|link, cx| {
             link.abort();

@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use iwarp::{
@@ -25,6 +25,9 @@ pub struct Server {
     stopped: bool,
     watchdog: Watchdog,
 }
+
+/// How long a server that is told to stop waits for a client that has sent nothing yet.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Server {
     /// Accepts a client, or rejects it with the reason.
@@ -65,7 +68,11 @@ impl Server {
     /// Closes the connection. Gives whether the client has no more runs to come.
     pub fn finish(self) -> Result<bool> {
         if self.stopped {
+            // No Terminate may leave before the client's first FPDU is in, and an exit with input
+            // unread resets TCP. Both waits have deadlines, and their errors are of no interest.
+            _ = self.connection.established(STOP_PATIENCE);
             self.connection.abort();
+            _ = self.connection.close();
             return Ok(true);
         }
         self.connection.close()?;
