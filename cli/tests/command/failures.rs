@@ -1,7 +1,6 @@
 //! Each failure is one line that names the cause, and a non-zero exit.
 
 use std::{
-    io,
     net::TcpListener,
     process::{Command, Stdio},
 };
@@ -9,7 +8,7 @@ use std::{
 use iwarp_conformance::peer::{self, Frame, FrameKind, Peer, Segment, Terminate, TerminateCode};
 use socket2::{Domain, Socket, Type};
 
-use crate::running::Running;
+use crate::running::{Running, closed_pipe};
 
 const COMMANDS: [&str; 2] = ["ping", "perf --size 64"];
 
@@ -153,7 +152,7 @@ fn a_closed_log_is_no_failure() {
     let status = Command::new(env!("CARGO_BIN_EXE_iwarp"))
         .args(["ping", "--log", "debug"])
         .stdout(Stdio::null())
-        .stderr(io::pipe().unwrap().1)
+        .stderr(closed_pipe())
         .status();
     assert_eq!(status.unwrap().code(), Some(0));
 }

@@ -2,7 +2,8 @@
 
 use std::{
     io::{self, BufRead, BufReader, Read},
-    net::SocketAddr,
+    net::{Shutdown, SocketAddr},
+    os::{fd::OwnedFd, unix::net::UnixStream},
     process::{Child, ChildStdout, Command, Stdio},
     sync::mpsc,
     thread,
@@ -36,6 +37,14 @@ pub(crate) fn run(arguments: &str) -> String {
     Running::start(arguments).succeed()
 }
 
+/// Where every write fails as it does on a closed pipe. A real one would stay open for as long as
+/// a child that another test has just forked held its other end.
+pub(crate) fn closed_pipe() -> Stdio {
+    let (socket, _) = UnixStream::pair().unwrap();
+    socket.shutdown(Shutdown::Write).unwrap();
+    OwnedFd::from(socket).into()
+}
+
 impl Running {
     pub(crate) fn start(arguments: &str) -> Self {
         Self::writing_to(Stdio::piped(), arguments)
@@ -43,7 +52,7 @@ impl Running {
 
     /// With nobody at the other end of its output.
     pub(crate) fn unheard(arguments: &str) -> Self {
-        Self::writing_to(io::pipe().unwrap().1.into(), arguments)
+        Self::writing_to(closed_pipe(), arguments)
     }
 
     /// A server on any port, once it listens.
