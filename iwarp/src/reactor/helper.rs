@@ -1,53 +1,55 @@
 //! The thread that drives a reactor while the application does not.
+//!
+//! The application holds a lease, and renews it by moving a timer on. The helper sleeps on that
+//! timer, so it never takes the processor or the lock from an application that is driving.
 
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use nix::{
-    poll::{PollFd, PollFlags, PollTimeout, poll},
-    sys::eventfd::{EfdFlags, EventFd},
-};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::MutexGuard;
 
-use super::{Driven, Locked, Reactor};
+use super::{Driven, Locked, Reactor, timer::Timer};
 
-/// The helper takes over once the application has not driven for this long, in milliseconds.
-const TICK: u8 = 1;
-
-pub(super) struct Signals {
-    /// The application's turns. The helper looks here rather than take the lock from it.
-    turns: AtomicU64,
-    wake: EventFd,
+/// The application's claim to drive the reactor.
+#[derive(Default)]
+pub(super) struct Lease {
+    /// Absent once it has run out.
+    term: Option<Term>,
+    /// The turns to go before the clock is read again.
+    unclocked: u32,
+    /// The helper is not at work, and must be told if work appears.
+    helper_asleep: bool,
 }
 
-impl Signals {
-    pub(super) fn new() -> io::Result<Self> {
-        let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self { turns: AtomicU64::new(0), wake })
-    }
-
-    /// Sleeps until woken, `also` is readable or `timeout` passes. Gives whether it was woken.
-    fn sleep(&self, also: Option<BorrowedFd<'_>>, timeout: PollTimeout) -> bool {
-        let fds = [self.wake.as_fd(), also.unwrap_or(self.wake.as_fd())];
-        let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        // A signal only cuts the sleep short.
-        _ = poll(&mut fds, timeout);
-        fds[0].any() == Some(true) && self.wake.read().is_ok()
-    }
+struct Term {
+    start: Instant,
+    end: Instant,
+    /// When the clock was last read, and how many turns go between two readings.
+    clocked: Instant,
+    stride: u32,
 }
+
+const FIRST_TERM: Duration = Duration::from_millis(2);
+const RENEW_AFTER: Duration = Duration::from_millis(1);
+
+/// Moving a timer costs a tenth as much if the kernel's own tick is due before it.
+const RENEWED_TERM: Duration = Duration::from_millis(5);
+
+/// Quick turns share a reading of the clock for about this long, and in at most this number.
+const GLANCE: Duration = Duration::from_micros(200);
+const MAX_STRIDE: u32 = 63;
 
 /// Starts the helper, if the reactor was made to have one.
 pub(crate) fn spawn_helper<S: Driven>(reactor: &Arc<Reactor<S>>) -> io::Result<()> {
-    if reactor.helper.is_some() {
+    if reactor.lease_timer.is_some() {
         let reactor = reactor.clone();
         std::thread::Builder::new().name("iwarp-helper".into()).spawn(move || {
-            reactor.helper.as_ref().inspect(|signals| reactor.help(signals));
+            reactor.lease_timer.as_ref().inspect(|timer| reactor.help(timer));
         })?;
     }
     Ok(())
@@ -57,37 +59,32 @@ impl<S: Driven> Reactor<S> {
     /// Notes that the application has no handle left. The helper ends once the state is drained.
     pub(crate) fn abandon(&self) {
         let mut locked = self.lock();
-        locked.abandoned = true;
-        locked.wake_helper();
+        (locked.abandoned, locked.lease.term) = (true, None);
+        self.lease_timer.as_ref().inspect(|timer| timer.set(Duration::ZERO));
     }
 
-    fn help(&self, signals: &Signals) {
+    fn help(&self, timer: &Timer) {
         loop {
-            let turns = signals.turns.load(Ordering::Relaxed);
-            signals.sleep(None, TICK.into());
-            while signals.turns.load(Ordering::Relaxed) == turns {
-                let mut locked = self.lock();
-                locked.helper_asleep = false;
-                // With an application thread asleep in epoll, there is nothing to do until it wakes.
-                let in_charge = locked.poller.is_some();
-                if in_charge {
-                    locked.take_events();
-                    locked.run();
-                }
-                if locked.abandoned && locked.state.is_drained() {
-                    return;
-                }
-                if in_charge && locked.is_busy() {
-                    MutexGuard::bump(&mut locked.inner);
-                    continue;
-                }
-                locked.announce();
-                locked.helper_asleep = true;
-                drop(locked);
-                if signals.sleep(in_charge.then(|| self.epoll.as_fd()), PollTimeout::NONE) {
-                    break;
-                }
+            let mut locked = self.lock();
+            locked.lease.helper_asleep = false;
+            // With an application thread asleep in epoll, there is nothing to do until it wakes.
+            let in_charge = locked.lease.lapse() && locked.poller.is_some();
+            if in_charge {
+                locked.take_events();
+                locked.run();
             }
+            if locked.abandoned && locked.state.is_drained() {
+                return;
+            }
+            if in_charge && locked.is_busy() {
+                MutexGuard::bump(&mut locked.inner);
+                continue;
+            }
+            locked.announce();
+            locked.lease.helper_asleep = true;
+            drop(locked);
+            sleep([timer.as_fd(), if in_charge { self.epoll.as_fd() } else { timer.as_fd() }]);
+            timer.silence();
         }
     }
 }
@@ -96,19 +93,58 @@ impl<S: Driven> Locked<'_, S> {
     /// Tells the helper that the application is driving.
     #[inline]
     pub(super) fn note_application(&mut self) {
-        if let Some(Signals { turns, .. }) = &self.reactor.helper {
-            // The lock makes this the only writer.
-            turns.store(turns.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-            self.wake_helper();
+        match self.lease.unclocked.checked_sub(1) {
+            Some(left) => self.lease.unclocked = left,
+            None => self.renew_lease(),
         }
     }
 
+    /// Sees to it that the helper comes, unless the application does first.
     #[inline]
     pub(super) fn wake_helper(&mut self) {
-        if std::mem::take(&mut self.helper_asleep)
-            && let Some(signals) = &self.reactor.helper
-        {
-            _ = signals.wake.write(1);
+        if self.lease.helper_asleep && self.lease.term.is_none() {
+            self.renew_lease();
         }
     }
+
+    #[cold]
+    fn renew_lease(&mut self) {
+        match &self.reactor.lease_timer {
+            Some(timer) => self.lease.renew(timer),
+            None => self.lease.unclocked = u32::MAX,
+        }
+    }
+}
+
+impl Lease {
+    fn renew(&mut self, timer: &Timer) {
+        let now = Instant::now();
+        let Some(term) = &mut self.term else {
+            self.term = Some(Term { start: now, end: now + FIRST_TERM, clocked: now, stride: 0 });
+            return timer.set(FIRST_TERM);
+        };
+        term.stride = match now - std::mem::replace(&mut term.clocked, now) < GLANCE {
+            true => (2 * term.stride + 1).min(MAX_STRIDE),
+            false => term.stride / 4,
+        };
+        self.unclocked = term.stride;
+        if now - term.start >= RENEW_AFTER {
+            (term.start, term.end) = (now, now + RENEWED_TERM);
+            timer.set(RENEWED_TERM);
+        }
+    }
+
+    /// Ends the lease if its time is up. Gives whether there is none.
+    fn lapse(&mut self) -> bool {
+        if self.term.as_ref().is_some_and(|term| Instant::now() < term.end) {
+            return false;
+        }
+        (self.term, self.unclocked) = (None, 0);
+        true
+    }
+}
+
+fn sleep(until: [BorrowedFd<'_>; 2]) {
+    // A signal only cuts the sleep short.
+    _ = poll(&mut until.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), PollTimeout::NONE);
 }

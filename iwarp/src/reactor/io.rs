@@ -2,13 +2,12 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use super::TIMER;
+use super::{TIMER, timer::Timer};
 use crate::sim::Clock;
 
 /// What a driven state can ask of its reactor: events, an alarm, and the time.
@@ -20,7 +19,7 @@ pub(crate) struct Io {
     pub(crate) spinning: bool,
     registry: Arc<Registry>,
     /// Being a descriptor, the alarm also wakes a loop that this reactor is nested in.
-    timer: TimerFd,
+    timer: Timer,
     alarm: Option<Instant>,
     rung: bool,
     clock: Option<Arc<dyn Clock>>,
@@ -28,13 +27,11 @@ pub(crate) struct Io {
 
 impl Io {
     pub(super) fn new(registry: Arc<Registry>, clock: Option<Arc<dyn Clock>>) -> io::Result<Self> {
-        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
         let io = Self {
             changed: false,
             spinning: false,
             registry,
-            timer,
+            timer: Timer::new()?,
             alarm: None,
             rung: false,
             clock,
@@ -83,11 +80,7 @@ impl Io {
         };
         self.alarm = Some(deadline);
         if self.clock.is_none() {
-            // Zero would disarm it.
-            let delay = deadline.saturating_duration_since(now).max(Duration::from_nanos(1));
-            let armed =
-                self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty());
-            armed.expect("a timerfd takes any positive delay");
+            self.timer.set(deadline.saturating_duration_since(now));
         }
     }
 

@@ -7,6 +7,7 @@
 mod helper;
 mod io;
 mod source;
+mod timer;
 #[cfg(feature = "tokio")]
 mod tokio;
 
@@ -55,7 +56,8 @@ pub(crate) struct Reactor<S> {
     waker: mio::Waker,
     /// Shared rather than duplicated: with a queue for each connection, descriptors add up.
     epoll: Arc<Registry>,
-    helper: Option<helper::Signals>,
+    /// Present if there is a helper.
+    lease_timer: Option<timer::Timer>,
 }
 
 pub(crate) struct Inner<S> {
@@ -74,7 +76,7 @@ pub(crate) struct Inner<S> {
     bell: Option<EventFd>,
     /// That loop has been told that there is nothing, and will not ask again unprompted.
     bell_armed: bool,
-    helper_asleep: bool,
+    lease: helper::Lease,
     abandoned: bool,
 }
 
@@ -103,7 +105,7 @@ impl<S: Driven> Reactor<S> {
             followers: Condvar::new(),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
             epoll: epoll.clone(),
-            helper: helper.then(helper::Signals::new).transpose()?,
+            lease_timer: helper.then(timer::Timer::new).transpose()?,
             inner: Mutex::new(Inner {
                 state,
                 io: Io::new(epoll, clock)?,
@@ -115,7 +117,7 @@ impl<S: Driven> Reactor<S> {
                 tasks_waiting: false,
                 bell: None,
                 bell_armed: false,
-                helper_asleep: false,
+                lease: Default::default(),
                 abandoned: false,
             }),
         })
