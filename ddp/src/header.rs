@@ -53,10 +53,13 @@ impl Header {
     pub const UNTAGGED_LEN: usize = 18;
 
     /// Splits a segment into header and payload.
-    #[inline]
+    #[inline(always)]
     pub fn parse(segment: &[u8]) -> Result<(Self, &[u8]), Error> {
         let control = *segment.first().ok_or(Error::Truncated)?;
-        let (bytes, payload) = segment.split_at_checked(len_of(control)).ok_or(Error::Truncated)?;
+        // With `ok_or`, the slices take a slow detour through memory.
+        let Some((bytes, payload)) = segment.split_at_checked(len_of(control)) else {
+            return Err(Error::Truncated);
+        };
         let (tagged, version) = (control & TAGGED != 0, control & 3);
         if version != VERSION {
             return Err(Error::Version { version, tagged });
@@ -80,7 +83,7 @@ impl Header {
     }
 
     /// The header's bytes.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self) -> HeaderBytes {
         let mut bytes = [0; Self::UNTAGGED_LEN];
         bytes[0] = VERSION | if self.last { LAST } else { 0 };

@@ -65,15 +65,24 @@ impl Fill {
     /// # Panics
     ///
     /// If it does not fit: the caller checks first.
-    #[inline]
+    #[inline(always)]
     pub fn place(&mut self, sink: &mut (impl Sink + ?Sized), offset: usize, payload: &[u8]) {
         let end = offset + payload.len();
         assert!(end <= sink.room(), "placement beyond the sink");
+        let in_order = offset <= self.end && !payload.is_empty();
+        match in_order.then(|| sink.piece_mut(offset).get_mut(..payload.len())).flatten() {
+            Some(piece) => piece.copy_from_slice(payload),
+            None => self.scatter(sink, offset, payload),
+        }
+        self.end = self.end.max(end);
+    }
+
+    #[inline(never)]
+    fn scatter(self, sink: &mut (impl Sink + ?Sized), offset: usize, payload: &[u8]) {
         each_piece(sink, self.end..offset, |piece, _| piece.fill(0));
-        each_piece(sink, offset..end, |piece, at| {
+        each_piece(sink, offset..offset + payload.len(), |piece, at| {
             piece.copy_from_slice(&payload[at - offset..][..piece.len()]);
         });
-        self.end = self.end.max(end);
     }
 }
 

@@ -25,7 +25,7 @@ impl Queue {
 
     /// Checks a segment and places it in `sink`. Gives the message's length if `last` ends it.
     /// Nothing changes on an error.
-    #[inline]
+    #[inline(always)]
     pub fn place(
         &mut self,
         sink: Option<&mut (impl Sink + ?Sized)>,

@@ -12,6 +12,7 @@ use crate::{
     RemoteBuffer, Result, Sink, State, Work,
     engine::{Handle, Milestone},
     link::{Belongings, Context, Link, Step},
+    reactor::Inner,
     tcp,
 };
 
@@ -54,10 +55,12 @@ impl Connection {
 
     /// Posts a receive for the peer's next Send or Immediate Data. After the peer's clean close it
     /// completes at once, with [`Outcome::Closed`](crate::Outcome::Closed).
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
         let memory = sink.into().into_receive();
-        self.handle.with(|engine, io, key| engine.post_receive(io, key, id, memory))
+        let (mut locked, key) = self.handle.lock();
+        let Inner { state, io, .. } = &mut *locked;
+        state.post_receive(io, key, id, memory)
     }
 
     /// Posts a [Send](Work::send). Its completion frees the memory, and does not prove delivery.
@@ -91,7 +94,7 @@ impl Connection {
     /// Posts any operation of the send queue.
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        self.handle.with(|engine, io, key| engine.post(io, key, work, false))
+        self.enqueue(work, false)
     }
 
     /// Posts a list, and sends it at once: in one system call, up to 256 KiB.
@@ -106,9 +109,7 @@ impl Connection {
     ) -> Result<(), PostError<Vec<Memory>>> {
         let mut list = list.into_iter();
         // The lock is not held across the iterator, which is the application's code.
-        let posted = list.try_for_each(|work| {
-            self.handle.with(|engine, io, key| engine.post(io, key, work, true))
-        });
+        let posted = list.try_for_each(|work| self.enqueue(work, true));
         self.flush();
         posted.map_err(|PostError { error, memory }| {
             let memory = std::iter::once(memory).chain(list.map(Work::into_memory)).collect();
@@ -250,6 +251,15 @@ impl Connection {
     /// What has crossed the connection so far.
     pub fn counters(&self) -> Counters {
         self.handle.with_link(|link| link.details().counters)
+    }
+
+    /// Without a closure, which would cost a move of the work.
+    #[inline(always)]
+    fn enqueue(&self, work: Work<'_>, more: bool) -> Result<(), PostError> {
+        let work = work.check()?;
+        let (mut locked, key) = self.handle.lock();
+        let Inner { state, io, .. } = &mut *locked;
+        state.post(io, key, work, more)
     }
 
     pub(crate) fn new(

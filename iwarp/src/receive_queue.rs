@@ -48,7 +48,7 @@ impl ReceiveQueue {
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
         let memory = sink.into().into_receive();
         let Inner { queue, depth, receives, home } = &*self.0;
-        if let Err(error) = memory.check() {
+        if let Some(error) = memory.flaw().map(Error::Invalid) {
             return Err(PostError { error, memory });
         }
         let mut locked = queue.reactor().lock();

@@ -1,6 +1,8 @@
 use iwarp_rdmap::{self as rdmap, Operation};
 
-use crate::{Atomic, Error, Exposable, Exposed, Memory, Payload, RemoteBuffer, Sink, Stag};
+use crate::{
+    Atomic, Error, Exposable, Exposed, Memory, Payload, PostError, RemoteBuffer, Sink, Stag,
+};
 
 /// An operation for [`Connection::post`](crate::Connection::post).
 ///
@@ -20,7 +22,7 @@ use crate::{Atomic, Error, Exposable, Exposed, Memory, Payload, RemoteBuffer, Si
 #[derive(Debug)]
 #[must_use = "work does nothing until it is posted"]
 pub struct Work<'a> {
-    pub(crate) inner: rdmap::Work<Memory>,
+    inner: rdmap::Work<Memory>,
     copied: &'a [u8],
     /// Reported by the post, so that building needs no error handling of its own.
     flaw: Option<&'static str>,
@@ -136,16 +138,13 @@ impl<'a> Work<'a> {
         self
     }
 
-    /// Makes `inner` fit for a back end. `copy` makes the library's copy of a borrowed payload.
-    #[inline]
-    pub(crate) fn prepare(&mut self, copy: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<(), Error> {
-        if let Some(flaw) = self.flaw {
-            return Err(Error::Invalid(flaw));
+    /// What a back end takes, and the borrowed payload that must yet be copied into it.
+    #[inline(always)]
+    pub(crate) fn check(self) -> Result<(rdmap::Work<Memory>, &'a [u8]), PostError> {
+        match self.flaw.or_else(|| self.inner.buffer.flaw()) {
+            Some(flaw) => Err(PostError { error: Error::Invalid(flaw), memory: self.inner.buffer }),
+            None => Ok((self.inner, self.copied)),
         }
-        if !self.copied.is_empty() {
-            self.inner.buffer = Memory::Copied(copy(self.copied));
-        }
-        self.inner.buffer.check()
     }
 
     pub(crate) fn into_memory(self) -> Memory {

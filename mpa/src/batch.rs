@@ -18,7 +18,7 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     /// A batch that starts with what `buffer` holds, and appends to it. The bytes there are final
     /// once the batch is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn new(buffer: &'a mut Vec<u8>) -> Self {
         Self {
             copied: buffer,
@@ -34,7 +34,14 @@ impl<'a> Batch<'a> {
         self.copied.len() + self.borrowed_len
     }
 
+    /// How many of them are copies.
+    #[inline]
+    pub fn copied_len(&self) -> usize {
+        self.copied.len()
+    }
+
     /// Whether there is nothing to write.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -76,10 +83,12 @@ impl<'a> Batch<'a> {
 
     #[inline]
     fn seal(&mut self) {
-        for covered in self.unsealed.drain(..) {
-            let crc = crc::checksum(&self.copied[covered.clone()]);
-            self.copied[covered.end..][..CRC_LEN].copy_from_slice(&crc.to_le_bytes());
+        let copied = &mut self.copied[..];
+        for covered in &self.unsealed {
+            let crc = crc::checksum(&copied[covered.clone()]);
+            copied[covered.end..][..CRC_LEN].copy_from_slice(&crc.to_le_bytes());
         }
+        self.unsealed.clear();
     }
 
     /// Adds `bytes`, by reference where that is the cheaper way.
@@ -94,6 +103,7 @@ impl<'a> Batch<'a> {
 }
 
 impl Drop for Batch<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.seal();
     }

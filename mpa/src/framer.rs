@@ -20,6 +20,7 @@ impl Framer {
     }
 
     /// How this direction is framed.
+    #[inline]
     pub fn framing(&self) -> Framing {
         self.framing
     }
@@ -29,15 +30,36 @@ impl Framer {
     /// # Panics
     ///
     /// If the ULPDU is longer than 65,535 bytes.
-    #[inline]
+    #[inline(always)]
     pub fn frame<'a, P>(&mut self, batch: &mut Batch<'a>, header: &[u8], payload: P)
     where
         P: IntoIterator<Item = &'a [u8]> + Clone,
     {
         let len = ulpdu_len(header, payload.clone());
-        if self.framing.markers || usize::from(len) < BORROW_FROM {
-            return self.copy(batch, len, header, payload);
+        match self.framing.markers || usize::from(len) < BORROW_FROM {
+            true => self.frame_copied(batch, header, payload),
+            false => self.borrow(batch, len, header, payload),
         }
+    }
+
+    /// Like [`frame`](Self::frame), but copies the payload: for a source that may change.
+    #[inline(always)]
+    pub fn frame_copied<'p, P>(&mut self, batch: &mut Batch<'_>, header: &[u8], payload: P)
+    where
+        P: IntoIterator<Item = &'p [u8]> + Clone,
+    {
+        let len = ulpdu_len(header, payload.clone());
+        match self.framing.markers {
+            true => self.copy_marked(batch, len, header, payload),
+            false => self.copy::<false>(batch, len, header, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn borrow<'a, P>(&mut self, batch: &mut Batch<'a>, len: u16, header: &[u8], payload: P)
+    where
+        P: IntoIterator<Item = &'a [u8]> + Clone,
+    {
         let start = batch.copied.len();
         batch.copied.extend_from_slice(&len.to_be_bytes());
         batch.copied.extend_from_slice(header);
@@ -47,7 +69,9 @@ impl Framer {
             let mut digest = crc::Digest::new();
             digest.update(&batch.copied[start..]);
             payload.clone().into_iter().for_each(|piece| digest.update(piece));
-            digest.update(pad);
+            if !pad.is_empty() {
+                digest.update(pad);
+            }
             crc = digest.finish();
         }
         payload.into_iter().for_each(|piece| batch.push(piece));
@@ -55,18 +79,19 @@ impl Framer {
         batch.copied.extend_from_slice(&crc.to_le_bytes());
     }
 
-    /// Like [`frame`](Self::frame), but copies the payload: for a source that may change.
-    #[inline]
-    pub fn frame_copied<'p, P>(&mut self, batch: &mut Batch<'_>, header: &[u8], payload: P)
-    where
-        P: IntoIterator<Item = &'p [u8]> + Clone,
-    {
-        let len = ulpdu_len(header, payload.clone());
-        self.copy(batch, len, header, payload);
+    #[inline(never)]
+    fn copy_marked<'p>(
+        &mut self,
+        batch: &mut Batch<'_>,
+        len: u16,
+        header: &[u8],
+        payload: impl IntoIterator<Item = &'p [u8]>,
+    ) {
+        self.copy::<true>(batch, len, header, payload);
     }
 
-    #[inline]
-    fn copy<'p>(
+    #[inline(always)]
+    fn copy<'p, const MARKERS: bool>(
         &mut self,
         batch: &mut Batch<'_>,
         len: u16,
@@ -76,26 +101,28 @@ impl Framer {
         let out = &mut *batch.copied;
         let start = out.len();
         // Pointers measure back to the length field, so one that opens the FPDU reads zero.
-        self.mark(out, start);
+        self.mark::<MARKERS>(out, start);
         let origin = out.len();
-        self.put(out, origin, &len.to_be_bytes());
-        self.put(out, origin, header);
-        payload.into_iter().for_each(|piece| self.put(out, origin, piece));
-        if let pad @ 1.. = pad_len(len.into()) {
-            self.put(out, origin, &[0; 3][..pad]);
+        self.put::<MARKERS>(out, origin, &len.to_be_bytes());
+        self.put::<MARKERS>(out, origin, header);
+        for piece in payload {
+            self.put::<MARKERS>(out, origin, piece);
+        }
+        for _ in 0..pad_len(len.into()) {
+            self.put::<MARKERS>(out, origin, &[0]);
         }
         // Section 4.4: a marker between pad and CRC is covered by that CRC.
-        self.mark(out, origin);
+        self.mark::<MARKERS>(out, origin);
         let covered = start..out.len();
-        self.put(out, origin, &[0; CRC_LEN]);
+        self.put::<MARKERS>(out, origin, &[0; CRC_LEN]);
         if self.framing.crc {
             batch.seal_later(covered);
         }
     }
 
     #[inline(always)]
-    fn put(&mut self, out: &mut Vec<u8>, origin: usize, bytes: &[u8]) {
-        match self.framing.markers {
+    fn put<const MARKERS: bool>(&mut self, out: &mut Vec<u8>, origin: usize, bytes: &[u8]) {
+        match MARKERS {
             true => self.put_marked(out, origin, bytes),
             false => out.extend_from_slice(bytes),
         }
@@ -104,7 +131,7 @@ impl Framer {
     fn put_marked(&mut self, out: &mut Vec<u8>, origin: usize, mut bytes: &[u8]) {
         const RUN: usize = MARKER_INTERVAL - MARKER_LEN;
         while !bytes.is_empty() {
-            self.mark(out, origin);
+            self.mark::<true>(out, origin);
             // Whole runs are most of a long payload, and a copy of known length is quicker.
             if let (MARKER_LEN, Some((run, rest))) =
                 (self.position, bytes.split_first_chunk::<RUN>())
@@ -122,8 +149,8 @@ impl Framer {
 
     /// Emits a marker if one is due.
     #[inline]
-    fn mark(&mut self, out: &mut Vec<u8>, origin: usize) {
-        if self.framing.markers && self.position == 0 {
+    fn mark<const MARKERS: bool>(&mut self, out: &mut Vec<u8>, origin: usize) {
+        if MARKERS && self.position == 0 {
             let pointer = (out.len() - origin) as u16;
             out.extend_from_slice(&u32::from(pointer).to_be_bytes());
             self.position = MARKER_LEN;

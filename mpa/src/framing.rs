@@ -17,6 +17,7 @@ pub struct Framing {
 
 impl Framing {
     /// The largest ULPDU whose FPDU fits a TCP segment of `emss` bytes (RFC 5044 section 4.5).
+    #[inline]
     pub fn mulpdu(self, emss: usize) -> usize {
         let markers = match self.markers {
             true => MARKER_LEN * emss.div_ceil(MARKER_INTERVAL),

@@ -1,5 +1,7 @@
 //! Working memory that connections share, so that an idle one holds none.
 
+use std::io::IoSlice;
+
 /// Buffers that a driver lends to whichever connection it is driving.
 #[derive(Debug, Default)]
 pub struct Scratch {
@@ -42,6 +44,19 @@ impl Spool {
         }
         self.bytes.drain(..std::mem::take(&mut self.start));
         self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Adds what lies beyond the first `skip` bytes of `slices`.
+    pub(crate) fn extend_skipping(
+        &mut self,
+        slices: &[IoSlice<'_>],
+        mut skip: usize,
+        spares: &mut Spares,
+    ) {
+        for slice in slices {
+            self.extend(slice.get(skip..).unwrap_or_default(), spares);
+            skip = skip.saturating_sub(slice.len());
+        }
     }
 
     pub(crate) fn consume(&mut self, len: usize, spares: &mut Spares) {

@@ -21,6 +21,8 @@ pub struct Work<B> {
 
 /// An operation of the send queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A tag of a whole word is the quickest to match on and to move.
+#[repr(u64)]
 pub enum Operation {
     /// Any of the four Sends.
     Send {
@@ -126,6 +128,12 @@ impl<B> Work<B> {
     /// Signalled work with no fence.
     pub fn new(id: u64, operation: Operation, buffer: B) -> Self {
         Self { id, operation, buffer, fence: false, signalled: true }
+    }
+
+    #[inline]
+    pub(crate) fn complete(&mut self, outcome: Outcome) -> Completion<&mut B> {
+        let Self { id, operation, signalled, .. } = *self;
+        Completion { id, kind: operation.kind(), outcome, buffer: &mut self.buffer, signalled }
     }
 }
 

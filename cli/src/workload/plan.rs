@@ -52,7 +52,7 @@ impl Plan {
         match (self.op, self.latency) {
             // A Send is done when TCP has it, so more than `depth` are on their way.
             (Op::Send, false) => {
-                ((1 << 20) / self.size).min(8 * self.depth).min(4096).max(self.depth)
+                ((1 << 20) / self.size).min(32 * self.depth).min(4096).max(self.depth)
             }
             (Op::Send, true) => 1,
             _ => 0,

@@ -121,7 +121,7 @@ impl End {
     /// Lets it write once, to a TCP that has `room`.
     pub fn transmit(&mut self, room: usize) {
         let mut offer = Vec::new();
-        self.conn.poll_transmit(&mut self.scratch, |slices| {
+        self.conn.poll_transmit(&mut self.scratch, |slices, _| {
             slices.iter().for_each(|slice| offer.extend_from_slice(slice));
             offer.len().min(room)
         });

@@ -6,7 +6,7 @@ use super::{Engine, Milestone};
 use crate::{
     CompletionQueue, ConnectionId, Result,
     link::{Context, Link},
-    reactor::{Io, Reactor},
+    reactor::{Io, Locked, Reactor},
 };
 
 /// A share in one connection. Its slot stays until the last share is gone and the link is finished.
@@ -35,12 +35,18 @@ impl Handle {
         self.0.queue.reactor()
     }
 
+    /// The engine, and this connection's key in it.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> (Locked<'_, Engine>, usize) {
+        (self.reactor().lock(), self.0.key)
+    }
+
     /// Calls `f` with the engine and this connection's key.
     #[inline(always)]
     pub(crate) fn with<T>(&self, f: impl FnOnce(&mut Engine, &mut Io, usize) -> T) -> T {
-        let mut locked = self.reactor().lock();
+        let (mut locked, key) = self.lock();
         let inner = &mut *locked;
-        f(&mut inner.state, &mut inner.io, self.0.key)
+        f(&mut inner.state, &mut inner.io, key)
     }
 
     /// For calls that make no work and complete none.

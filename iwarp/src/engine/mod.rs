@@ -66,7 +66,7 @@ impl Engine {
 
     pub(crate) fn watch(&mut self, io: &mut Io, key: usize, id: u64, event: Event) {
         self.slots[key].watches.push((id, event));
-        self.change(io, key, |_, _| ());
+        self.settle(io, key);
     }
 
     pub(crate) fn state(&self, key: usize) -> State {
@@ -100,6 +100,11 @@ impl Engine {
         entry.insert(Slot::new(id, link));
         self.live += 1;
         Ok((key, id))
+    }
+
+    #[inline(never)]
+    fn settle(&mut self, io: &mut Io, key: usize) {
+        self.change(io, key, |_, _| ());
     }
 
     /// Calls `f` on a link, and then acts on whatever that changed.

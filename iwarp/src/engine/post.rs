@@ -1,7 +1,9 @@
 //! Posting work, and whether it leaves at once or is gathered for the next turn.
 
+use iwarp_rdmap as rdmap;
+
 use super::Engine;
-use crate::{Memory, PostError, Result, Work, reactor::Io};
+use crate::{Error, Memory, PostError, Result, reactor::Io};
 
 /// With more posts and completions than this on its hands, the application is streaming and will
 /// be back soon, so its posts wait to share a system call.
@@ -14,19 +16,19 @@ impl Engine {
         &mut self,
         io: &mut Io,
         key: usize,
-        mut work: Work<'_>,
+        (mut work, borrowed): (rdmap::Work<Memory>, &[u8]),
         more: bool,
     ) -> Result<(), PostError> {
-        if let Err(error) = work.prepare(|bytes| self.completions.copy(bytes)) {
-            return Err(PostError { error, memory: work.inner.buffer });
+        if !borrowed.is_empty() {
+            work.buffer = Memory::Copied(self.completions.copy(borrowed));
         }
         // Unsignalled work leaves no completion to wait for, so gathering must not be what stops it.
-        if !work.inner.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {
+        if !work.signalled && self.slots[key].gathering && self.slots[key].link.is_full() {
             self.flush(io, key);
         }
-        let alone = work.inner.signalled && self.completions.is_caught_up();
+        let alone = work.signalled && self.completions.is_caught_up();
         let slot = &mut self.slots[key];
-        if let Err(mut refused) = slot.link.post(work.inner) {
+        if let Err(mut refused) = slot.link.post(work) {
             self.completions.reclaim(&mut refused.memory);
             return Err(refused);
         }
@@ -43,7 +45,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_receive(
         &mut self,
         io: &mut Io,
@@ -51,11 +53,11 @@ impl Engine {
         id: u64,
         memory: Memory,
     ) -> Result<(), PostError> {
-        if let Err(error) = memory.check() {
-            return Err(PostError { error, memory });
+        if let Some(flaw) = memory.flaw() {
+            return Err(PostError { error: Error::Invalid(flaw), memory });
         }
         if self.slots[key].link.post_receive(id, memory)? {
-            self.change(io, key, |_, _| ());
+            self.settle(io, key);
         }
         Ok(())
     }

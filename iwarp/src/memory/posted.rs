@@ -6,11 +6,12 @@ use bytes::{Bytes, BytesMut};
 use iwarp_rdmap::ddp;
 
 use super::{Buffer, SharedBuffer, Span};
-use crate::{Error, Result};
 
 /// The memory of one operation, in the shape it was posted in.
 #[derive(Debug, Default)]
 #[non_exhaustive]
+// A tag of a whole word is the quickest to match on and to move.
+#[repr(u64)]
 pub enum Memory {
     /// The operation had none, or its payload was copied.
     #[default]
@@ -51,13 +52,9 @@ impl Memory {
     pub const MAX_LIST: usize = 64;
 
     /// The total length.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        match self {
-            Self::List(list) => list.iter().map(|buffer| buffer.len()).sum(),
-            Self::SharedList(list) => list.iter().map(|buffer| buffer.len()).sum(),
-            _ => self.as_slice().map_or(0, <[u8]>::len),
-        }
+        self.as_slice().map_or_else(|| self.list_len(), <[u8]>::len)
     }
 
     /// Whether the total length is zero.
@@ -66,7 +63,7 @@ impl Memory {
     }
 
     /// The bytes, unless they are in a list.
-    #[inline]
+    #[inline(always)]
     pub fn as_slice(&self) -> Option<&[u8]> {
         match self {
             Self::None => Some(&[]),
@@ -87,24 +84,26 @@ impl Memory {
     }
 
     #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn flaw(&self) -> Option<&'static str> {
         let count = match self {
             Self::List(list) => list.len(),
             Self::SharedList(list) => list.len(),
             _ => 0,
         };
-        match count <= Self::MAX_LIST {
-            true => Ok(()),
-            false => Err(Error::Invalid("a list is limited to 64 buffers")),
-        }
+        (count > Self::MAX_LIST).then_some("a list is limited to 64 buffers")
     }
 
     /// Gives the buffers, in order, the lengths of a message of `len` bytes.
     #[inline]
     pub(crate) fn set_len(&mut self, mut len: usize) {
-        for buffer in self.buffers_mut() {
+        let mut fill = |buffer: &mut Buffer| {
             buffer.set_len(len.min(buffer.capacity()));
             len -= buffer.len();
+        };
+        match self {
+            Self::Buffer(buffer) => fill(buffer),
+            Self::List(list) => list.iter_mut().for_each(fill),
+            _ => {}
         }
     }
 
@@ -122,13 +121,9 @@ impl Memory {
         spans.filter(|span| !span.bytes().is_empty())
     }
 
-    #[inline]
-    fn buffers_mut(&mut self) -> &mut [Buffer] {
-        match self {
-            Self::Buffer(buffer) => std::slice::from_mut(buffer),
-            Self::List(list) => list,
-            _ => &mut [],
-        }
+    #[inline(never)]
+    fn list_len(&self) -> usize {
+        self.spans().map(|span| span.bytes().len()).sum()
     }
 }
 
@@ -157,7 +152,7 @@ impl ddp::Source for Memory {
         self.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn piece(&self, offset: usize) -> &[u8] {
         match self {
             Self::List(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
@@ -176,10 +171,13 @@ impl ddp::Sink for Memory {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn piece_mut(&mut self, offset: usize) -> &mut [u8] {
-        let buffers = self.buffers_mut();
-        locate(buffers, offset).map_or(&mut [], |(i, at)| &mut buffers[i][at..])
+        match self {
+            Self::Buffer(buffer) => &mut buffer[offset..],
+            Self::List(list) => locate(list, offset).map_or(&mut [], |(i, at)| &mut list[i][at..]),
+            _ => &mut [],
+        }
     }
 }
 
@@ -249,7 +247,7 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Payload<'a> {
 }
 
 /// The buffer that holds byte `offset` of a list, and the offset within it.
-#[inline]
+#[inline(never)]
 fn locate(list: &[impl Deref<Target = [u8]>], mut offset: usize) -> Option<(usize, usize)> {
     for (index, buffer) in list.iter().enumerate() {
         match offset.checked_sub(buffer.len()) {

@@ -81,7 +81,7 @@ impl<S: Driven> Reactor<S> {
                 continue;
             }
             locked.announce();
-            locked.lease.helper_asleep = true;
+            (locked.lease.helper_asleep, locked.awaited) = (true, true);
             drop(locked);
             sleep([timer.as_fd(), if in_charge { self.epoll.as_fd() } else { timer.as_fd() }]);
             timer.silence();
@@ -102,7 +102,7 @@ impl<S: Driven> Locked<'_, S> {
     /// Sees to it that the helper comes, unless the application does first.
     #[inline]
     pub(super) fn wake_helper(&mut self) {
-        if self.lease.helper_asleep && self.lease.term.is_none() {
+        if self.lease.is_helper_idle() {
             self.renew_lease();
         }
     }
@@ -117,6 +117,12 @@ impl<S: Driven> Locked<'_, S> {
 }
 
 impl Lease {
+    /// Whether the helper sleeps with no timer set.
+    #[inline]
+    pub(super) fn is_helper_idle(&self) -> bool {
+        self.helper_asleep && self.term.is_none()
+    }
+
     fn renew(&mut self, timer: &Timer) {
         let now = Instant::now();
         let Some(term) = &mut self.term else {

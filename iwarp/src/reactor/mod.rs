@@ -65,7 +65,9 @@ pub(crate) struct Inner<S> {
     pub(crate) io: Io,
     /// Absent while a thread sleeps in it.
     poller: Option<Box<(Poll, Events)>>,
-    /// That thread has been told to wake.
+    /// Somebody may have begun to wait since all were last woken.
+    awaited: bool,
+    /// The thread in `poller` has been told to wake.
     woken: bool,
     /// Epoll may hold more events than were taken. An outer loop gets no edge for those.
     overflowed: bool,
@@ -110,6 +112,7 @@ impl<S: Driven> Reactor<S> {
                 state,
                 io: Io::new(epoll, clock)?,
                 poller: Some(Box::new((poll, Events::with_capacity(256)))),
+                awaited: false,
                 woken: false,
                 overflowed: false,
                 followers: 0,
@@ -163,6 +166,7 @@ impl<S: Driven> Locked<'_, S> {
             ready(&mut self.state)
         });
         self.bell_armed = value.is_none() && self.bell.is_some();
+        self.awaited |= self.bell_armed;
         value
     }
 
@@ -224,6 +228,7 @@ impl<S: Driven> Locked<'_, S> {
             self.turn();
         } else if let Some(mut poller) = self.poller.take() {
             self.note_application();
+            self.awaited = true;
             MutexGuard::unlocked(&mut self.inner, || collect(&mut poller, limit));
             self.inner.dispatch(poller);
             self.note_application();
@@ -232,6 +237,7 @@ impl<S: Driven> Locked<'_, S> {
             self.run();
         } else {
             self.inner.followers += 1;
+            self.awaited = true;
             match limit {
                 Some(limit) => _ = self.reactor.followers.wait_for(&mut self.inner, limit),
                 None => self.reactor.followers.wait(&mut self.inner),
@@ -243,13 +249,14 @@ impl<S: Driven> Locked<'_, S> {
 
     #[inline]
     fn announce(&mut self) {
-        let busy = self.is_busy();
-        if std::mem::take(&mut self.io.changed) || busy {
-            self.wake_all(busy);
+        let changed = std::mem::take(&mut self.io.changed);
+        if self.awaited && (changed || self.is_busy()) {
+            self.wake_all();
         }
     }
 
-    fn wake_all(&mut self, busy: bool) {
+    #[inline(never)]
+    fn wake_all(&mut self) {
         let inner = &mut *self.inner;
         // Writing to an eventfd of ours cannot fail: its counter is far from overflow.
         if inner.poller.is_none() && !std::mem::replace(&mut inner.woken, true) {
@@ -267,9 +274,10 @@ impl<S: Driven> Locked<'_, S> {
         {
             _ = bell.write(1);
         }
-        if busy {
+        if self.is_busy() {
             self.wake_helper();
         }
+        self.awaited = self.lease.is_helper_idle();
     }
 }
 

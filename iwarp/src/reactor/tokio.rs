@@ -33,7 +33,7 @@ impl<S: Driven> Reactor<S> {
                 if let Some(value) = value {
                     return Ok(value);
                 }
-                locked.tasks_waiting = true;
+                (locked.tasks_waiting, locked.awaited) = (true, true);
                 (!locked.is_busy()).then(|| self.tasks.notified())
             };
             let Some(changed) = changed else {

@@ -80,10 +80,11 @@ impl TcpLink {
             self.error = Some(self.explain(error, cx));
         }
         let error = &self.error;
-        while let Some(()) = self.core.poll_completion_with(
+        self.core.poll_completions(
+            usize::MAX,
             #[inline(always)]
             |done| hand_over(done, error, cx),
-        ) {}
+        );
     }
 
     /// A refusal for a failed connection gives the cause of the failure.

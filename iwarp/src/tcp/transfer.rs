@@ -37,8 +37,9 @@ pub(super) struct Readiness {
 
 const STAGING: usize = 256 * 1024;
 
-/// How many reads, and how many writes, one connection gets before the others have their turn.
+/// How much one connection may read, and write, before the others have their turn.
 const CALLS_PER_TURN: usize = 4;
+const BYTES_PER_TURN: u64 = 1 << 20;
 
 /// A segment costs far more than a system call. So a stream of at least this many gathered posts
 /// at a time shares segments, over at most [`MAX_CORKED`] writes.
@@ -46,9 +47,6 @@ const STREAM_POSTS: usize = 16;
 const MAX_CORKED: u8 = 6;
 
 const SPINS: u8 = 64;
-
-/// A write of this size is most likely one of several.
-const BULK: usize = 128 * 1024;
 
 /// The kernel raises the segment size as the peer's window opens, and lowers it with the path MTU.
 /// So it is looked up often at first, and then at this interval.
@@ -136,11 +134,13 @@ impl TcpLink {
 
     #[inline]
     fn write_batches(&mut self, streaming: bool, cx: &mut Context<'_>) {
+        let budget = self.core.counters().bytes_sent + BYTES_PER_TURN;
         for _ in 0..CALLS_PER_TURN {
             let Some(stream) = &mut self.stream else {
                 return;
             };
-            if !self.ready.writable || !self.core.wants_transmit() {
+            let spent = self.core.counters().bytes_sent >= budget;
+            if spent || !self.ready.writable || !self.core.wants_transmit() {
                 return;
             }
             if self.ready.until_mss == 0 && self.core.negotiated().is_some() {
@@ -149,9 +149,8 @@ impl TcpLink {
                 self.ready.mss_interval = (2 * self.ready.mss_interval).min(MSS_INTERVAL);
             }
             let mut written = Ok(0);
-            self.ready.writable = self.core.poll_transmit(&mut cx.tcp.scratch, |slices| {
-                let bulk = slices.iter().map(|slice| slice.len()).sum::<usize>() >= BULK;
-                self.ready.corked = match (bulk, streaming) {
+            self.ready.writable = self.core.poll_transmit(&mut cx.tcp.scratch, |slices, more| {
+                self.ready.corked = match (more, streaming) {
                     (true, _) => 1,
                     (false, true) => self.ready.corked + 1,
                     (false, false) => 0,

@@ -59,6 +59,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// Acts on the peer's FIN, once the input before it has been dealt with.
+    #[inline]
     pub(super) fn conclude_input(&mut self) {
         let open = matches!(self.phase, Phase::AwaitingReply { .. } | Phase::Open);
         if !self.inbound.eof || !open || self.inbound.starved {

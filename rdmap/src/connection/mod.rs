@@ -128,43 +128,48 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// The next finished operation. Each of the two queues completes in posting order.
-    #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion<B>> {
-        self.poll_completion_with(|done| Completion {
-            id: done.id,
-            kind: done.kind,
-            outcome: done.outcome,
-            buffer: std::mem::take(done.buffer),
-            signalled: done.signalled,
-        })
+        let mut next = None;
+        self.poll_completions(1, |Completion { id, kind, outcome, buffer, signalled }| {
+            next =
+                Some(Completion { id, kind, outcome, buffer: std::mem::take(buffer), signalled });
+        });
+        next
     }
 
-    /// Like [`poll_completion`](Self::poll_completion), but lends `f` the buffer to take. That spares
-    /// a driver with a completion type of its own a move, which shows with small messages.
+    /// Like up to `limit` calls of [`poll_completion`](Self::poll_completion), but lends `f` each
+    /// buffer to take. That spares a driver with a completion type of its own some moves, which shows
+    /// with small messages.
     #[inline(always)]
-    pub fn poll_completion_with<T>(
-        &mut self,
-        f: impl FnOnce(Completion<&mut B>) -> T,
-    ) -> Option<T> {
-        let failed = self.error.is_some();
-        let end = match (failed, self.inbound.ended) {
-            (true, _) => Some(Outcome::Flushed),
-            (false, true) => Some(Outcome::Closed),
-            (false, false) => None,
-        };
-        if let Some(outcome) = self.sends.next_outcome() {
-            return self.sends.pop(outcome, f);
-        }
+    pub fn poll_completions(&mut self, mut limit: usize, mut f: impl FnMut(Completion<&mut B>)) {
+        limit -= self.sends.retire(limit, &mut f);
         // A message that was delivered comes before anything that the failure flushed.
-        if let Some(outcome) = self.receives.next_outcome(end) {
-            return self.receives.pop(outcome, f);
+        limit -= self.receives.retire(limit, None, &mut f);
+        if self.error.is_some() || self.inbound.ended || self.regions.has_ended_watches() {
+            self.poll_rare_completions(limit, &mut f);
         }
-        if failed && self.sends.len() > 0 {
-            return self.sends.pop(Outcome::Flushed, f);
+    }
+
+    /// Those of watches, and those that come with the end of the connection.
+    #[inline(never)]
+    fn poll_rare_completions(&mut self, mut limit: usize, f: &mut impl FnMut(Completion<&mut B>)) {
+        let end = match self.error {
+            Some(_) => Some(Outcome::Flushed),
+            None => self.inbound.ended.then_some(Outcome::Closed),
+        };
+        limit -= self.receives.retire(limit, end, f);
+        for _ in 0..limit {
+            if self.error.is_some()
+                && let Some(mut work) = self.sends.flush()
+            {
+                f(work.complete(Outcome::Flushed));
+            } else if let Some((id, outcome)) = self.regions.pop(end) {
+                let buffer = &mut B::default();
+                f(Completion { id, kind: Kind::Watch, outcome, buffer, signalled: true });
+            } else {
+                break;
+            }
         }
-        let (id, outcome) = self.regions.pop(end)?;
-        let buffer = &mut B::default();
-        Some(f(Completion { id, kind: Kind::Watch, outcome, buffer, signalled: true }))
     }
 
     /// The entries of the send queue and the receive queue that have not been polled.
@@ -210,6 +215,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// What has crossed the connection so far.
+    #[inline]
     pub fn counters(&self) -> Counters {
         self.counters
     }

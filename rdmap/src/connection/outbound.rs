@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use iwarp_ddp::{Region, Segmenter, Source, Stag, Table, Target};
+use iwarp_ddp::{Header, Region, Segment, Segmenter, Source, Stag, Table, Target};
 use iwarp_mpa::{Batch, Frame, Framer, Framing, Rtr};
 
 use super::{
@@ -31,6 +31,8 @@ pub(super) struct Outbound {
     /// A message that an earlier batch began. Messages never interleave (RFC 5041 section 5.3).
     current: Option<(Turn, Segmenter)>,
     last_turn: Turn,
+    /// The bytes that TCP has taken since it last had too little room.
+    pub(super) unhindered: usize,
 }
 
 /// The two sources of messages, which take turns so that neither starves.
@@ -46,11 +48,17 @@ pub(super) struct Filler<'a, 'b> {
     pub(super) out: &'b mut Outbound,
     pub(super) counters: &'b mut Counters,
     pub(super) mulpdu: usize,
+    pub(super) limit: usize,
 }
 
 /// What a batch may grow to. It is the most that must be copied aside when TCP takes only a part,
-/// and small enough that the payload is still in cache from its CRC when the kernel copies it.
+/// and small enough that what is copied is still in cache when the kernel takes it.
 const BATCH_LIMIT: usize = 256 * 1024;
+
+/// Once TCP has kept up for longer than any usual send buffer lasts, the system calls are what
+/// costs, and borrowed payloads may fill a batch to this.
+const LONG_BATCH_LIMIT: usize = 1 << 20;
+const KEPT_UP: usize = 8 << 20;
 
 /// Cards refuse STag 0 even in an empty message, and know an RTR's response by STag 1.
 const NOWHERE: Address = Address { stag: Stag(1), offset: 0 };
@@ -69,7 +77,13 @@ impl Outbound {
             msns: [first_msn; 4],
             current: None,
             last_turn: Turn::Work,
+            unhindered: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn batch_limit(&self) -> usize {
+        if self.unhindered < KEPT_UP { BATCH_LIMIT } else { LONG_BATCH_LIMIT }
     }
 
     #[inline]
@@ -81,24 +95,29 @@ impl Outbound {
 }
 
 impl<'a> Filler<'a, '_> {
-    /// Frames work and responses until the batch is full or nothing more may go.
+    /// Frames work and responses until the batch is full or nothing more may go. Gives whether
+    /// more could have.
     #[inline]
     pub(super) fn fill<B: Source, R: Region>(
         &mut self,
         (entries, progress): (&'a VecDeque<Work<B>>, &mut Progress),
         (responder, table): (&mut Responder, &'a Table<R>),
         ord: usize,
-    ) -> Result<(), Box<Denied>> {
-        while self.has_room() {
-            let current = self.out.current.take();
-            if current.is_none()
-                && let Some(rtr) = self.out.opener.take()
+    ) -> Result<bool, Box<Denied>> {
+        loop {
+            if self.out.current.is_none()
+                && let Some(rtr) = self.out.opener
             {
+                self.out.opener = None;
                 self.opener(rtr, progress);
             }
             let work = entries.get(progress.framed).filter(|work| !progress.blocks(work, ord));
             let response = responder.queue.front();
             let response = response.filter(|it| !matches!(it, Response::Deferred { .. }));
+            if !self.has_room() {
+                return Ok(work.is_some() || response.is_some());
+            }
+            let current = self.out.current.take();
             let turn = match (current, work, response) {
                 (Some((turn, _)), ..) => turn,
                 (None, Some(_), Some(_)) if self.out.last_turn == Turn::Work => Turn::Response,
@@ -110,7 +129,7 @@ impl<'a> Filler<'a, '_> {
             let unfinished = match (turn, work, response) {
                 (Turn::Work, Some(work), _) => self.work(work, resume, progress),
                 (Turn::Response, _, Some(response)) => self.response(response, resume, table)?,
-                _ => break,
+                _ => return Ok(false),
             };
             match (unfinished, turn) {
                 (Some(segmenter), _) => self.out.current = Some((turn, segmenter)),
@@ -125,11 +144,18 @@ impl<'a> Filler<'a, '_> {
                 }
             }
         }
-        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn terminate(&mut self, terminate: &Terminate) {
+        let mut payload = Vec::new();
+        terminate.emit(&mut payload);
+        self.short(Opcode::Terminate, &payload);
     }
 
     /// Frames a message that fits any MULPDU.
-    pub(super) fn short(&mut self, opcode: Opcode, payload: &[u8]) {
+    #[inline(always)]
+    fn short(&mut self, opcode: Opcode, payload: &[u8]) {
         let target = opcode.queue().map_or(NOWHERE.into(), |queue| self.out.untagged(queue, 0));
         let segment =
             Segmenter::new(opcode.control(), target, payload.len() as u32).next(self.mulpdu);
@@ -139,9 +165,12 @@ impl<'a> Filler<'a, '_> {
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.batch.len() < BATCH_LIMIT && !self.batch.is_full()
+        self.batch.len() < self.limit
+            && self.batch.copied_len() < BATCH_LIMIT
+            && !self.batch.is_full()
     }
 
+    #[cold]
     fn opener(&mut self, rtr: Rtr, progress: &mut Progress) {
         match rtr {
             Rtr::Send => self.short(Opcode::Send, &[]),
@@ -197,21 +226,46 @@ impl<'a> Filler<'a, '_> {
                 return None;
             }
         };
-        while self.has_room() {
-            let segment = segmenter.next(self.mulpdu);
-            let (framer, header) = (&mut self.out.framer, segment.header.emit());
-            match work.buffer.contiguous(segment.payload.clone()) {
-                Some(payload) => framer.frame(self.batch, &header, [payload]),
-                None => framer.frame(self.batch, &header, work.buffer.pieces(segment.payload)),
+        loop {
+            let Segment { header, payload } = segmenter.next(self.mulpdu);
+            match work.buffer.contiguous(payload.clone()) {
+                Some(payload) => self.frame(header, payload),
+                None => self.gather(header, work.buffer.pieces(payload)),
             }
             self.counters.fpdus_sent += 1;
-            if segment.header.last {
+            if header.last {
                 return None;
             }
+            if !self.has_room() {
+                return Some(segmenter);
+            }
         }
-        Some(segmenter)
     }
 
+    #[inline(always)]
+    fn frame(&mut self, header: Header, payload: &'a [u8]) {
+        let framer = &mut self.out.framer;
+        if framer.framing().markers {
+            return self.gather(header, std::iter::once(payload));
+        }
+        let bytes = header.emit();
+        // With its length known, the header is written straight from registers.
+        match header.target {
+            Target::Tagged { .. } => {
+                framer.frame(self.batch, &bytes[..Header::TAGGED_LEN], [payload]);
+            }
+            Target::Untagged { .. } => {
+                framer.frame(self.batch, &bytes[..Header::UNTAGGED_LEN], [payload]);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn gather(&mut self, header: Header, pieces: impl Iterator<Item = &'a [u8]> + Clone) {
+        self.out.framer.frame(self.batch, &header.emit(), pieces);
+    }
+
+    #[inline(always)]
     fn read(
         &mut self,
         request: ReadRequest,
@@ -243,23 +297,23 @@ impl<'a> Filler<'a, '_> {
         let done = segmenter.done() as usize;
         let source = read_source(table, &request.after(segmenter.done()), msn)?;
         while self.has_room() {
-            let segment = segmenter.next(self.mulpdu);
-            let header = segment.header.emit();
-            let (framer, batch) = (&mut self.out.framer, &mut *self.batch);
+            let Segment { header, payload } = segmenter.next(self.mulpdu);
             match &source {
-                None => framer.frame(batch, &header, []),
+                None => self.gather(header, std::iter::empty()),
                 Some((region, left)) => {
-                    let from = left.start + segment.payload.start - done;
-                    let range = from..from + segment.payload.len();
+                    let from = left.start + payload.start - done;
+                    let range = from..from + payload.len();
                     match region.stable() {
-                        Some(bytes) => framer.frame(batch, &header, [&bytes[range]]),
-                        None => region
-                            .view(|bytes| framer.frame_copied(batch, &header, [&bytes[range]])),
+                        Some(bytes) => self.frame(header, &bytes[range]),
+                        None => region.view(|bytes| {
+                            let framer = &mut self.out.framer;
+                            framer.frame_copied(self.batch, &header.emit(), [&bytes[range]]);
+                        }),
                     }
                 }
             }
             self.counters.fpdus_sent += 1;
-            if segment.header.last {
+            if header.last {
                 return Ok(None);
             }
         }

@@ -88,27 +88,26 @@ impl<B: Sink> ReceiveQueue<B> {
         self.delivered.push_back(received);
     }
 
-    /// How the oldest receive ends, if it holds a message or there is an `end` to give it. A
-    /// [`pop`](Self::pop) must follow.
-    #[inline]
-    pub(super) fn next_outcome(&mut self, end: Option<Outcome>) -> Option<Outcome> {
-        let end = end.filter(|_| !self.entries.is_empty());
-        self.delivered.pop_front().map(Outcome::Received).or(end)
-    }
-
+    /// Lends `f` each receive that holds a message, up to `limit`, and drops them. If there is an
+    /// `end`, it is the outcome of the others. Gives how many.
     #[inline(always)]
-    pub(super) fn pop<T>(
+    pub(super) fn retire(
         &mut self,
-        outcome: Outcome,
-        f: impl FnOnce(Completion<&mut B>) -> T,
-    ) -> Option<T> {
-        let (id, mut buffer) = self.entries.pop_front()?;
-        Some(f(Completion {
-            id,
-            kind: Kind::Receive,
-            outcome,
-            buffer: &mut buffer,
-            signalled: true,
-        }))
+        limit: usize,
+        end: Option<Outcome>,
+        f: &mut impl FnMut(Completion<&mut B>),
+    ) -> usize {
+        let mut count = 0;
+        while count < limit
+            && let Some((id, buffer)) = self.entries.get_mut(count)
+            && let Some(outcome) = self.delivered.pop_front().map(Outcome::Received).or(end)
+        {
+            f(Completion { id: *id, kind: Kind::Receive, outcome, buffer, signalled: true });
+            count += 1;
+        }
+        if count > 0 {
+            self.entries.drain(..count);
+        }
+        count
     }
 }

@@ -79,8 +79,12 @@ impl<R: Region> Regions<R> {
         Self { table: Table::new(key), watches: Watches::default() }
     }
 
-    /// The next watch that has ended. If there is an `end`, all have.
     #[inline]
+    pub(super) fn has_ended_watches(&self) -> bool {
+        !self.watches.ended.is_empty()
+    }
+
+    /// The next watch that has ended. If there is an `end`, all have.
     pub(super) fn pop(&mut self, end: Option<Outcome>) -> Option<(u64, Outcome)> {
         if let (Some(end), 1..) = (end, self.watches.waiting) {
             self.table.regions_mut().for_each(|watched| _ = self.watches.end(watched, end));

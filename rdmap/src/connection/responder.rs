@@ -44,6 +44,7 @@ impl Responder {
     }
 
     /// Checks that one more request fits under `ird`.
+    #[inline]
     pub(super) fn admit(&self, ird: u16, empty_read: bool) -> Result<(), Fault> {
         let room = match ird {
             // Cards open with an empty Read even where none was agreed.
@@ -76,6 +77,7 @@ impl Responder {
 }
 
 impl Denied {
+    #[cold]
     pub(super) fn new(
         fault: Fault,
         opcode: Opcode,
@@ -96,6 +98,7 @@ impl Denied {
 }
 
 /// The memory that `request` reads. An empty Read has none and is not checked.
+#[inline]
 pub(super) fn read_source<'a, R: Region>(
     table: &'a Table<R>,
     request: &ReadRequest,

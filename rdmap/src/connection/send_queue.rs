@@ -42,6 +42,7 @@ pub(super) enum Expects {
 }
 
 impl Expects {
+    #[inline]
     pub(super) fn read(sink: Address, len: u32, into_region: bool) -> Self {
         Self::Read { sink, len, into_region, fill: Fill::default(), placed: 0 }
     }
@@ -49,6 +50,7 @@ impl Expects {
 
 impl Progress {
     /// Notes that the entry being framed, or else the RTR, waits for a response.
+    #[inline]
     pub(super) fn expect(&mut self, expects: Expects, rtr: bool) {
         let serial = (!rtr).then_some(self.retired + self.framed as u64);
         self.requests.push_back(Request { serial, expects });
@@ -132,41 +134,43 @@ impl<B: Source + Sink> SendQueue<B> {
         self.progress.framed = self.sent;
     }
 
-    /// How the oldest entry ended, if it ended well. A [`pop`](Self::pop) must follow.
-    #[inline]
-    pub(super) fn next_outcome(&mut self) -> Option<Outcome> {
-        match self.sent > 0 {
-            true if self.entries[0].operation.is_request() => self.answers.pop_front(),
-            true => Some(Outcome::Done),
-            false => None,
+    /// Lends `f` each entry at the front that has ended well, up to `limit`, and drops them. Gives how
+    /// many.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, limit: usize, f: &mut impl FnMut(Completion<&mut B>)) -> usize {
+        let mut count = 0;
+        while count < self.sent.min(limit) {
+            let work = &mut self.entries[count];
+            let outcome = match work.operation.is_request() {
+                true => self.answers.pop_front(),
+                false => Some(Outcome::Done),
+            };
+            let Some(outcome) = outcome else { break };
+            f(work.complete(outcome));
+            count += 1;
         }
+        if count > 0 {
+            self.entries.drain(..count);
+            self.sent -= count;
+            self.progress.framed -= count;
+            self.progress.retired += count as u64;
+        }
+        count
     }
 
-    #[inline(always)]
-    pub(super) fn pop<T>(
-        &mut self,
-        outcome: Outcome,
-        f: impl FnOnce(Completion<&mut B>) -> T,
-    ) -> Option<T> {
-        let mut work = self.entries.pop_front()?;
+    /// Takes out the oldest entry, after a failure.
+    pub(super) fn flush(&mut self) -> Option<Work<B>> {
+        let work = self.entries.pop_front()?;
         self.progress.retired += 1;
-        (self.sent, self.progress.framed) = match outcome {
-            // Nothing behind a flushed entry may succeed.
-            Outcome::Flushed => (0, 0),
-            _ => (self.sent - 1, self.progress.framed - 1),
-        };
-        Some(f(Completion {
-            id: work.id,
-            kind: work.operation.kind(),
-            outcome,
-            buffer: &mut work.buffer,
-            signalled: work.signalled,
-        }))
+        // Nothing behind a flushed entry may succeed.
+        (self.sent, self.progress.framed) = (0, 0);
+        Some(work)
     }
 
     /// Checks a segment of a Read Response against the oldest request (RFC 5040 section 5.2.2) and
     /// places it: through `place_in_region`, if the Read was into one. Gives whether the Read is
     /// nearer its end.
+    #[inline]
     pub(super) fn handle_read_response(
         &mut self,
         at: Address,

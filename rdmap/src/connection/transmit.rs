@@ -6,7 +6,7 @@ use iwarp_ddp::{Region, Sink, Source};
 use iwarp_mpa::Batch;
 
 use super::{Connection, Phase, outbound::Filler};
-use crate::{Error, Refusal, Scratch, wire::Opcode};
+use crate::{Error, Refusal, Scratch};
 
 impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Sets the TCP segment size that FPDUs must fit (RFC 5044 section 4.5). Default: 1448.
@@ -17,32 +17,29 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Whether [`poll_transmit`](Self::poll_transmit) has anything to do.
     #[inline]
     pub fn wants_transmit(&self) -> bool {
-        let (out, ord) = (&self.outbound, self.ord());
-        self.may_frame()
-            && (self.sends.is_ready(ord)
-                || !self.responder.is_empty()
-                || out.opener.is_some()
-                || self.sends.is_stuck(ord))
+        let out = &self.outbound;
+        self.has_fpdus()
             || !self.backlog.is_empty()
             || out.startup.is_some()
             || out.terminate.is_some()
     }
 
     /// Calls `write`, at most once, with the next bytes of the stream: as many FPDUs as are ready,
-    /// up to a bound. `write` returns how many bytes TCP took.
+    /// up to a bound. `write` is also told whether that bound left any out, and returns how many bytes
+    /// TCP took.
     ///
     /// What TCP leaves is copied aside. So no buffer or region is borrowed between calls, and none
     /// can change under a CRC. Returns whether TCP took all.
     pub fn poll_transmit(
         &mut self,
         scratch: &mut Scratch,
-        write: impl FnOnce(&[IoSlice<'_>]) -> usize,
+        write: impl FnOnce(&[IoSlice<'_>], bool) -> usize,
     ) -> bool {
         let written = match self.backlog.is_empty() {
             true => self.transmit_batch(scratch, write),
             false => {
                 self.counters.transmits += 1;
-                let written = write(&[IoSlice::new(self.backlog.as_slice())]);
+                let written = write(&[IoSlice::new(self.backlog.as_slice())], self.has_fpdus());
                 self.backlog.consume(written, &mut scratch.spares);
                 written
             }
@@ -54,6 +51,9 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
         if self.backlog.is_empty() {
             self.sends.all_sent();
+            self.outbound.unhindered = self.outbound.unhindered.saturating_add(written);
+        } else {
+            self.outbound.unhindered = 0;
         }
         self.backlog.is_empty()
     }
@@ -66,10 +66,20 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             && !self.outbound.shut
     }
 
+    #[inline]
+    fn has_fpdus(&self) -> bool {
+        let ord = self.ord();
+        self.may_frame()
+            && (self.sends.is_ready(ord)
+                || !self.responder.is_empty()
+                || self.outbound.opener.is_some()
+                || self.sends.is_stuck(ord))
+    }
+
     fn transmit_batch(
         &mut self,
         scratch: &mut Scratch,
-        write: impl FnOnce(&[IoSlice<'_>]) -> usize,
+        write: impl FnOnce(&[IoSlice<'_>], bool) -> usize,
     ) -> usize {
         let ord = self.ord();
         if self.may_frame() && self.sends.is_stuck(ord) {
@@ -83,35 +93,32 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             frame.emit(&mut scratch.batch);
         }
         let (may_frame, terminate) = (self.may_frame(), self.outbound.terminate.take());
-        let mut batch = Batch::new(&mut scratch.batch);
-        let mut filler = Filler {
-            mulpdu: self.outbound.framer.framing().mulpdu(self.outbound.emss),
-            batch: &mut batch,
-            out: &mut self.outbound,
-            counters: &mut self.counters,
-        };
-        let mut filled = Ok(());
-        if let Some(terminate) = terminate {
-            let mut payload = Vec::new();
-            terminate.emit(&mut payload);
-            filler.short(Opcode::Terminate, &payload);
-        } else if may_frame {
-            let sends = (&self.sends.entries, &mut self.sends.progress);
-            filled = filler.fill(sends, (&mut self.responder, &self.regions.table), ord);
+        let (mut filled, mut written) = (Ok(false), 0);
+        {
+            let batch = &mut Batch::new(&mut scratch.batch);
+            let mut filler = Filler {
+                mulpdu: self.outbound.framer.framing().mulpdu(self.outbound.emss),
+                limit: self.outbound.batch_limit(),
+                batch,
+                out: &mut self.outbound,
+                counters: &mut self.counters,
+            };
+            if let Some(terminate) = terminate {
+                filler.terminate(&terminate);
+            } else if may_frame {
+                let sends = (&self.sends.entries, &mut self.sends.progress);
+                filled = filler.fill(sends, (&mut self.responder, &self.regions.table), ord);
+            }
+            if let len @ 1.. = batch.len() {
+                self.counters.transmits += 1;
+                batch.with_slices(|slices| {
+                    written = write(slices, matches!(filled, Ok(true)));
+                    if written < len {
+                        self.backlog.extend_skipping(slices, written, &mut scratch.spares);
+                    }
+                });
+            }
         }
-        let mut written = 0;
-        if !batch.is_empty() {
-            self.counters.transmits += 1;
-            batch.with_slices(|slices| {
-                written = write(slices);
-                let mut skip = written;
-                for slice in slices {
-                    self.backlog.extend(slice.get(skip..).unwrap_or_default(), &mut scratch.spares);
-                    skip = skip.saturating_sub(slice.len());
-                }
-            });
-        }
-        drop(batch);
         if let Err(denied) = filled {
             self.deny(*denied);
         }

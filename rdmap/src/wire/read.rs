@@ -31,12 +31,14 @@ impl ReadRequest {
     pub const LEN: usize = 28;
 
     /// Reads the payload of a Read Request.
+    #[inline]
     pub fn parse(payload: &[u8]) -> Result<Self, Fault> {
         let bytes = &mut exactly(Self::LEN, Opcode::ReadRequest, payload)?;
         Ok(Self { sink: Address::get(bytes), len: bytes.get_u32(), source: Address::get(bytes) })
     }
 
     /// The payload's bytes.
+    #[inline]
     pub fn emit(&self) -> [u8; Self::LEN] {
         let mut bytes = [0; Self::LEN];
         let out = &mut &mut bytes[..];
@@ -47,6 +49,7 @@ impl ReadRequest {
     }
 
     /// What is left of the request once `done` bytes are answered (RFC 5040 section 4.8).
+    #[inline]
     pub(crate) fn after(&self, done: u32) -> Self {
         let advance = |at: Address| Address { offset: at.offset.wrapping_add(done.into()), ..at };
         Self { sink: advance(self.sink), len: self.len - done, source: advance(self.source) }
