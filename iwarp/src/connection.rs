@@ -285,13 +285,13 @@ impl Connection {
             let Belongings { work, receives, .. } = belongings;
             for (id, memory) in receives {
                 if let Err(PostError { error, memory }) = link.post_receive(id, memory) {
-                    cx.complete(id, Kind::Receive, Err(error), memory, true);
+                    cx.give_back(id, Kind::Receive, memory, Err(error));
                 }
             }
             for work in work {
                 let (id, kind) = (work.id, work.operation.kind());
                 if let Err(PostError { error, memory }) = link.post(work) {
-                    cx.complete(id, kind, Err(error), memory, true);
+                    cx.give_back(id, kind, memory, Err(error));
                 }
             }
             Ok(())

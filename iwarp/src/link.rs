@@ -6,9 +6,9 @@ use iwarp_rdmap as rdmap;
 use mio::Token;
 
 use crate::{
-    Access, Capabilities, Completion, ConnectionId, Counters, Error, Frame, Kind, Memory,
-    Negotiated, Outcome, PostError, RemoteBuffer, Result, Stag, State, completion::Completions,
-    memory::Region, reactor::Io, tcp,
+    Access, Capabilities, ConnectionId, Counters, Error, Frame, Kind, Memory, Negotiated, Outcome,
+    PostError, RemoteBuffer, Result, Stag, State, completion::Completions, memory::Region,
+    reactor::Io, tcp,
 };
 
 /// One connection of one back end. No method blocks.
@@ -18,6 +18,17 @@ pub(crate) trait Link: Send {
 
     /// Queues `work`. It need not leave before [`flush`](Self::flush).
     fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError>;
+
+    /// Posts `work` and flushes. Gives whether that may have changed the status or completed anything.
+    fn post_now(
+        &mut self,
+        work: rdmap::Work<Memory>,
+        cx: &mut Context<'_>,
+    ) -> Result<bool, PostError> {
+        self.post(work)?;
+        self.flush(cx);
+        Ok(true)
+    }
 
     /// Whether [`post`](Self::post) has no room, and a flush might make some.
     fn is_full(&self) -> bool {
@@ -55,6 +66,12 @@ pub(crate) trait Link: Send {
     /// Prepares to look for input without having been told of any. Gives whether that alone can
     /// find all there is to do.
     fn probe(&mut self) -> bool;
+
+    /// Takes a device's completions for an application that is spinning. Gives whether that was all
+    /// that a turn would have done, and the status stands.
+    fn skim(&mut self, _: &mut Context<'_>) -> bool {
+        false
+    }
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>);
 
@@ -142,18 +159,31 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Queues a completion of this link's, unless it is the success of unsignalled work.
-    #[inline]
+    /// Ends an operation of this link's, and takes its `memory` if it is to be `reported`. All are
+    /// but the successes of unsignalled work.
+    #[inline(always)]
     pub(crate) fn complete(
+        &mut self,
+        (id, kind, reported): (u64, Kind, bool),
+        memory: &mut Memory,
+        result: impl FnOnce() -> Result<Outcome>,
+    ) {
+        match reported {
+            true => self.completions.push((id, self.id, kind), memory, result),
+            false => self.completions.reclaim(memory),
+        }
+    }
+
+    /// Hands back an operation of this link's that did not run.
+    #[cold]
+    pub(crate) fn give_back(
         &mut self,
         id: u64,
         kind: Kind,
+        mut memory: Memory,
         result: Result<Outcome>,
-        memory: Memory,
-        signalled: bool,
     ) {
-        let connection = self.id;
-        self.completions.push(Completion { id, connection, kind, result, memory }, signalled);
+        self.complete((id, kind, true), &mut memory, || result);
     }
 }
 

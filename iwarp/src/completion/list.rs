@@ -1,6 +1,6 @@
 //! Completions between the link that makes them and the application that takes them.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use crate::{Completion, ConnectionId, Kind, Memory, Outcome, Result};
 
@@ -27,23 +27,25 @@ impl Completions {
         self.urgent > 0
     }
 
-    /// Queues `completion`, unless it is the success of unsignalled work.
-    #[inline(always)]
-    pub(crate) fn push(&mut self, mut completion: Completion, signalled: bool) {
-        self.reclaim(&mut completion.memory);
-        if signalled || completion.result.is_err() {
-            self.urgent += usize::from(completion.is_urgent());
-            self.queue.push_back(completion);
-        }
-    }
-
-    /// Queues a successful completion with no memory, for `fill` to change in place. Moving a struct
+    /// Queues a completion, and takes `memory` for it. It is built in place, since moving a struct
     /// that was just written field by field stalls the processor.
     #[inline(always)]
-    pub(crate) fn emplace(&mut self, fill: impl FnOnce(&mut Completion)) {
+    pub(crate) fn push(
+        &mut self,
+        (id, connection, kind): (u64, ConnectionId, Kind),
+        memory: &mut Memory,
+        result: impl FnOnce() -> Result<Outcome>,
+    ) {
+        self.reclaim(memory);
         let slot = self.queue.push_back_mut(Completion::BLANK);
-        fill(slot);
+        (slot.id, slot.connection, slot.kind) = (id, connection, kind);
+        // What is replaced owns nothing, which the compiler cannot always see.
+        mem::forget(mem::replace(&mut slot.result, result()));
+        mem::forget(mem::replace(&mut slot.memory, mem::take(memory)));
         self.urgent += usize::from(slot.is_urgent());
+        if kind == Kind::Receive {
+            slot.memory.set_len(slot.received().map_or(0, |it| it.len as usize));
+        }
     }
 
     #[inline]
@@ -62,9 +64,7 @@ impl Completions {
 
     /// Hands back, empty, a shared receive that no connection has taken.
     pub(crate) fn push_unclaimed(&mut self, id: u64, result: Result<Outcome>, mut memory: Memory) {
-        memory.set_len(0);
-        let (connection, kind) = (ConnectionId::NONE, Kind::Receive);
-        self.push(Completion { id, connection, kind, result, memory }, true);
+        self.push((id, ConnectionId::NONE, Kind::Receive), &mut memory, || result);
     }
 
     pub(crate) fn push_watch(
@@ -73,15 +73,14 @@ impl Completions {
         connection: ConnectionId,
         result: Result<Outcome>,
     ) {
-        let (kind, memory) = (Kind::Watch, Memory::None);
-        self.push(Completion { id, connection, kind, result, memory }, true);
+        self.push((id, connection, Kind::Watch), &mut Memory::None, || result);
     }
 
     pub(crate) fn take_all(&mut self, out: &mut Vec<Completion>) -> usize {
         (self.urgent, self.taken) = (0, self.queue.len());
         if out.is_empty() {
             // The two trade allocations, and no completion moves.
-            *out = std::mem::replace(&mut self.queue, std::mem::take(out).into()).into();
+            *out = mem::replace(&mut self.queue, mem::take(out).into()).into();
         } else {
             out.extend(self.queue.drain(..));
         }
@@ -107,7 +106,7 @@ impl Completions {
     pub(crate) fn reclaim(&mut self, memory: &mut Memory) {
         if let Memory::Copied(copy) = memory {
             if self.spares.len() < MAX_SPARES {
-                self.spares.push(std::mem::take(copy));
+                self.spares.push(mem::take(copy));
             }
             *memory = Memory::None;
         }

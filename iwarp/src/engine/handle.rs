@@ -66,7 +66,10 @@ impl Handle {
         &self,
         f: impl FnOnce(&mut Box<dyn Link>, &mut Context<'_>) -> T,
     ) -> T {
-        self.with(|engine, io, key| engine.change_boxed(io, key, f))
+        self.with(|engine, io, key| {
+            engine.skimmed.clear();
+            engine.change_boxed(io, key, f)
+        })
     }
 
     /// Whether `event` has happened, or never will.

@@ -11,11 +11,15 @@ use std::{
     time::Instant,
 };
 
+use arrayvec::ArrayVec;
 use mio::Token;
 use slab::Slab;
 
 pub(crate) use self::{handle::Handle, slot::Milestone};
-use self::{slot::Slot, turn::Ticks};
+use self::{
+    slot::Slot,
+    turn::{POLLED_LINKS, Ticks},
+};
 use crate::{
     Completion, ConnectionId, Error, Event, Result, State,
     completion::Completions,
@@ -44,6 +48,8 @@ pub(crate) struct Engine {
     turn: u64,
     /// Posts that were served on the spot since the last turn.
     unturned: u32,
+    /// The keys of all slots, if the last turn found that all can be skimmed.
+    skimmed: ArrayVec<usize, POLLED_LINKS>,
     ticks: Ticks,
     tcp: tcp::Workspace,
 }
@@ -66,7 +72,7 @@ impl Engine {
 
     pub(crate) fn watch(&mut self, io: &mut Io, key: usize, id: u64, event: Event) {
         self.slots[key].watches.push((id, event));
-        self.settle(io, key);
+        self.settle(io, key, self.completions.len());
     }
 
     pub(crate) fn state(&self, key: usize) -> State {
@@ -99,12 +105,8 @@ impl Engine {
         let link = make(&mut Context { io, token: Token(key), id, completions, tcp })?;
         entry.insert(Slot::new(id, link));
         self.live += 1;
+        self.skimmed.clear();
         Ok((key, id))
-    }
-
-    #[inline(never)]
-    fn settle(&mut self, io: &mut Io, key: usize) {
-        self.change(io, key, |_, _| ());
     }
 
     /// Calls `f` on a link, and then acts on whatever that changed.
@@ -125,12 +127,24 @@ impl Engine {
         key: usize,
         f: impl FnOnce(&mut Box<dyn Link>, &mut Context<'_>) -> T,
     ) -> T {
-        let slot = &mut self.slots[key];
         let before = self.completions.len();
-        let (completions, tcp) = (&mut self.completions, &mut self.tcp);
-        let cx = &mut Context { io, token: Token(key), id: slot.id, completions, tcp };
-        let value = f(&mut slot.link, cx);
-        let status = slot.link.settle(cx);
+        let (link, mut cx) = self.lend(io, key);
+        let value = f(link, &mut cx);
+        self.settle(io, key, before);
+        value
+    }
+
+    #[inline(always)]
+    fn lend<'a>(&'a mut self, io: &'a mut Io, key: usize) -> (&'a mut Box<dyn Link>, Context<'a>) {
+        let (slot, completions, tcp) = (&mut self.slots[key], &mut self.completions, &mut self.tcp);
+        (&mut slot.link, Context { io, token: Token(key), id: slot.id, completions, tcp })
+    }
+
+    /// Acts on a change to a link. `before` is how many completions there were before it.
+    fn settle(&mut self, io: &mut Io, key: usize, before: usize) {
+        let (link, mut cx) = self.lend(io, key);
+        let status = link.settle(&mut cx);
+        let slot = &mut self.slots[key];
         let old = std::mem::replace(&mut slot.status, status);
         if old.state == State::AwaitingFirstFpdu
             && matches!(status.state, State::PeerClosed | State::Closed)
@@ -155,10 +169,10 @@ impl Engine {
         if (Status { busy: old.busy, ..status }) != old {
             self.track(io, key, old, status);
         }
-        value
     }
 
     /// Keeps the engine's indexes in step with a link's status.
+    #[cold]
     fn track(&mut self, io: &mut Io, key: usize, old: Status, new: Status) {
         if new.state != old.state {
             let slot = &self.slots[key];
@@ -197,6 +211,7 @@ impl Engine {
             }
             self.grown.remove(&key);
             self.slots.remove(key);
+            self.skimmed.clear();
         }
     }
 

@@ -28,21 +28,24 @@ impl Engine {
         }
         let alone = work.signalled && self.completions.is_caught_up();
         let slot = &mut self.slots[key];
-        if let Err(mut refused) = slot.link.post(work) {
+        let gathers = slot.gathering || slot.count(self.turn, 1) > LONE_POSTS && !alone || more;
+        let posted = match gathers {
+            true => slot.link.post(work).map(|()| self.gather(key)),
+            false => {
+                let (link, mut cx) = self.lend(io, key);
+                let before = cx.completions.len();
+                link.post_now(work, &mut cx).map(|changed| {
+                    self.unturned += 1;
+                    if changed {
+                        self.settle(io, key, before);
+                    }
+                })
+            }
+        };
+        posted.map_err(|mut refused| {
             self.completions.reclaim(&mut refused.memory);
-            return Err(refused);
-        }
-        if slot.gathering {
-            return Ok(());
-        }
-        if slot.count(self.turn, 1) > LONE_POSTS && !alone || more {
-            slot.gathering = true;
-            self.schedule(key);
-        } else {
-            self.unturned += 1;
-            self.flush(io, key);
-        }
-        Ok(())
+            refused
+        })
     }
 
     #[inline(always)]
@@ -57,9 +60,16 @@ impl Engine {
             return Err(PostError { error: Error::Invalid(flaw), memory });
         }
         if self.slots[key].link.post_receive(id, memory)? {
-            self.settle(io, key);
+            self.settle(io, key, self.completions.len());
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.slots[key].gathering, true) {
+            self.schedule(key);
+        }
     }
 
     pub(crate) fn flush(&mut self, io: &mut Io, key: usize) {

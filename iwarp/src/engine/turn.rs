@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Up to this many offloaded links are polled directly, which takes no system call.
-const POLLED_LINKS: usize = 16;
+pub(super) const POLLED_LINKS: usize = 16;
 
 impl Driven for Engine {
     fn handle_event(&mut self, event: &mio::event::Event) {
@@ -25,11 +25,39 @@ impl Driven for Engine {
         }
     }
 
+    #[inline(always)]
+    fn skim(&mut self, io: &mut Io) -> bool {
+        // Connection events and the alarm still come through epoll, so each tick has a whole turn.
+        if self.skimmed.is_empty() || self.ticks.has_ticked() {
+            return false;
+        }
+        (self.turn, self.unturned) = (self.turn + 1, 0);
+        let mut enough = true;
+        for index in 0..self.skimmed.len() {
+            let (key, before) = (self.skimmed[index], self.completions.len());
+            let (link, mut cx) = self.lend(io, key);
+            let steady = link.skim(&mut cx);
+            let (slot, completed) = (&mut self.slots[key], self.completions.len() - before);
+            slot.count(self.turn, completed);
+            io.changed |= completed > 0;
+            if !steady || slot.gathering {
+                self.schedule(key);
+                enough = false;
+            }
+        }
+        if !enough {
+            self.run(io);
+        }
+        true
+    }
+
     #[inline]
     fn probe(&mut self, io: &Io) -> bool {
         let simulated = io.clock().is_some();
-        let polled = io.spinning && self.can_poll_devices();
-        if !simulated && !polled && (self.slots.len() != 1 || !self.deadlines.is_empty()) {
+        if io.spinning && self.skimmed.is_empty() {
+            self.choose_skimmed();
+        }
+        if !simulated && (self.slots.len() != 1 || !self.deadlines.is_empty()) {
             return false;
         }
         let mut enough = true;
@@ -41,8 +69,7 @@ impl Driven for Engine {
                 self.ready.push_back(key);
             }
         }
-        // Connection events and the alarm still come through epoll, so it gets a look each tick.
-        enough || simulated || polled && !self.ticks.has_ticked()
+        enough || simulated
     }
 
     fn run(&mut self, io: &mut Io) {
@@ -91,12 +118,14 @@ impl Engine {
         }
     }
 
-    /// Whether all links are on devices, and few enough to be polled in turn.
+    /// Has later polls skim the links, if all are on devices and few enough to be polled in turn.
     #[inline]
-    fn can_poll_devices(&self) -> bool {
+    fn choose_skimmed(&mut self) {
         let count = self.slots.len();
-        let mut slots = self.slots.iter().take(count);
-        (1..=POLLED_LINKS).contains(&count) && slots.all(|(_, it)| it.link.is_offloaded())
+        let slots = || self.slots.iter().take(count);
+        if count <= POLLED_LINKS && slots().all(|(_, it)| it.link.is_offloaded()) {
+            self.skimmed = slots().map(|(key, _)| key).collect();
+        }
     }
 
     fn expire(&mut self, io: &mut Io, now: Instant) {
@@ -113,13 +142,23 @@ impl Engine {
 
 /// The kernel's coarse clock, which moves every few milliseconds and is read with no system call.
 #[derive(Default)]
-pub(super) struct Ticks(Option<nix::sys::time::TimeSpec>);
+pub(super) struct Ticks {
+    last: Option<nix::sys::time::TimeSpec>,
+    /// Calls to answer without a look, since they come faster than the ticks.
+    unseen: u8,
+}
 
 impl Ticks {
-    /// Whether the clock has moved since the last call.
-    #[inline]
+    /// Whether the clock has been seen to move since the last call.
+    #[inline(always)]
     fn has_ticked(&mut self) -> bool {
+        if let Some(left) = self.unseen.checked_sub(1) {
+            self.unseen = left;
+            return false;
+        }
         let now = nix::time::ClockId::CLOCK_MONOTONIC_COARSE.now().ok();
-        now.is_none() || std::mem::replace(&mut self.0, now) != now
+        let ticked = now.is_none() || std::mem::replace(&mut self.last, now) != now;
+        self.unseen = if ticked { 0 } else { 15 };
+        ticked
     }
 }

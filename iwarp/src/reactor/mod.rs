@@ -28,6 +28,11 @@ use crate::sim::Clock;
 pub(crate) trait Driven: Send + 'static {
     fn handle_event(&mut self, event: &mio::event::Event);
 
+    /// Offers to do a spinning application's turn in a quicker way. Gives whether that is done.
+    fn skim(&mut self, _io: &mut Io) -> bool {
+        false
+    }
+
     /// Offers to look for input directly, which is cheaper than asking epoll first. Gives whether
     /// that makes epoll needless for this turn.
     fn probe(&mut self, _io: &Io) -> bool {
@@ -74,6 +79,8 @@ pub(crate) struct Inner<S> {
     followers: usize,
     #[cfg(feature = "tokio")]
     tasks_waiting: bool,
+    /// The application's own loop, or tokio, waits for this reactor.
+    nested: bool,
     /// Tells the application's own loop of what epoll cannot: results that are already in hand.
     bell: Option<EventFd>,
     /// That loop has been told that there is nothing, and will not ask again unprompted.
@@ -118,6 +125,7 @@ impl<S: Driven> Reactor<S> {
                 followers: 0,
                 #[cfg(feature = "tokio")]
                 tasks_waiting: false,
+                nested: false,
                 bell: None,
                 bell_armed: false,
                 lease: Default::default(),
@@ -157,16 +165,23 @@ impl<S: Driven> Reactor<S> {
 
 impl<S: Driven> Locked<'_, S> {
     /// What `ready` gives, after one turn if it has nothing at first.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<T>(&mut self, mut ready: impl FnMut(&mut S) -> Option<T>) -> Option<T> {
-        let value = ready(&mut self.state).or_else(|| {
-            self.io.spinning = !self.is_nested();
-            self.turn();
+        let mut value = ready(&mut self.state);
+        if value.is_none() {
+            self.io.spinning = !self.nested;
+            let inner = &mut *self.inner;
+            match inner.io.spinning && inner.state.skim(&mut inner.io) {
+                true => self.note_application(),
+                false => self.turn(),
+            }
             self.io.spinning = false;
-            ready(&mut self.state)
-        });
-        self.bell_armed = value.is_none() && self.bell.is_some();
-        self.awaited |= self.bell_armed;
+            value = ready(&mut self.state);
+        }
+        if self.bell.is_some() {
+            self.bell_armed = value.is_none();
+            self.awaited |= self.bell_armed;
+        }
         value
     }
 
@@ -178,16 +193,6 @@ impl<S: Driven> Locked<'_, S> {
             self.take_events();
         }
         self.run();
-    }
-
-    /// Whether the application's own loop, or tokio, waits for this reactor.
-    #[inline]
-    fn is_nested(&self) -> bool {
-        #[cfg(feature = "tokio")]
-        if self.reactor.tokio.get().is_some() {
-            return true;
-        }
-        self.bell.is_some()
     }
 
     /// Empties epoll, unless a thread that sleeps in it is about to.
@@ -247,7 +252,7 @@ impl<S: Driven> Locked<'_, S> {
         ready(&mut self.state)
     }
 
-    #[inline]
+    #[inline(always)]
     fn announce(&mut self) {
         let changed = std::mem::take(&mut self.io.changed);
         if self.awaited && (changed || self.is_busy()) {
@@ -303,7 +308,7 @@ impl<S: Driven> Inner<S> {
 }
 
 impl<S: Driven> Drop for Locked<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.announce();
     }

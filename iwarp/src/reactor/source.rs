@@ -14,6 +14,7 @@ impl<S: Driven> Reactor<S> {
         mut apply: impl FnMut(&mut SourceFd<'_>) -> std::io::Result<()>,
     ) -> std::io::Result<()> {
         let mut locked = self.lock();
+        locked.nested = true;
         let bell = match &mut locked.bell {
             Some(bell) => bell,
             none => {

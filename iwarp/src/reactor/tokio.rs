@@ -53,7 +53,9 @@ impl<S: Driven> Reactor<S> {
         if let Some(epoll) = self.tokio.get() {
             return Ok(epoll);
         }
-        let _one_at_a_time = self.lock();
+        // The lock lets one at a time register.
+        let mut locked = self.lock();
+        locked.nested = true;
         match self.tokio.get() {
             Some(epoll) => Ok(epoll),
             None => {

@@ -34,14 +34,17 @@ pub(super) struct Domain {
     pools: Vec<Pool>,
 }
 
-/// Where the device finds the bytes of one operation.
+/// Where the device finds the bytes of one operation. It is too large to move cheaply, so calls fill
+/// in an empty one.
 #[derive(Default)]
 pub(super) struct Pieces {
     list: ArrayVec<ibv_sge, MAX_PIECES>,
+    /// The post copies the bytes.
+    pub(super) inline: bool,
     /// The registration of a Read's sink. It goes before `stand_in`, which it may cover.
     sink: Option<Mr>,
     /// What the device uses in place of memory that it cannot take as it is.
-    stand_in: Option<Buffer>,
+    pub(super) stand_in: Option<Buffer>,
 }
 
 /// Whole allocations, with local rights only, from their first post until they are freed.
@@ -69,59 +72,50 @@ impl Domain {
 
     /// The payload of a Send or Write that is not inline.
     #[inline]
-    pub(super) fn source(&mut self, memory: &Memory) -> Result<Pieces> {
-        if self.takes(memory)
-            && let Some(pieces) = self.pieces(memory, false)?
-        {
-            return Ok(pieces);
+    pub(super) fn source(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
+        match self.in_place(memory, false, out)? {
+            true => Ok(()),
+            false => self.copy(memory, out),
         }
-        let mut copy = self.stand_in(memory.len());
-        let mut fill = Fill::default();
-        memory.pieces(0..memory.len()).fold(0, |offset, piece| {
-            fill.place(&mut copy[..], offset, piece);
-            offset + piece.len()
-        });
-        self.through(copy)
     }
 
     /// The room of a receive.
     #[inline]
-    pub(super) fn receive(&mut self, memory: &Memory) -> Result<Pieces> {
-        if self.takes(memory)
-            && let Some(pieces) = self.pieces(memory, true)?
-        {
-            return Ok(pieces);
+    pub(super) fn receive(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
+        match self.in_place(memory, true, out)? {
+            true => Ok(()),
+            false => self.room(memory.len(), out),
         }
-        self.room(memory.len())
     }
 
     /// Room of the library's own.
-    pub(super) fn room(&mut self, len: usize) -> Result<Pieces> {
+    pub(super) fn room(&mut self, len: usize, out: &mut Pieces) -> Result<()> {
         let room = self.stand_in(len);
-        self.through(room)
+        self.through(room, out)
     }
 
     /// The sink of a Read, which is one range. A card places the response as it would a Write, so
-    /// the range is open to the peer, but only while the result lives.
+    /// the range is open to the peer, but only while `out` lives.
     ///
     /// # Safety
     ///
-    /// The result must be finished or dropped before `memory` is used or dropped.
-    pub(super) unsafe fn read_sink(&mut self, memory: &Memory) -> Result<Pieces> {
+    /// `out` must be finished or dropped before `memory` is used or dropped.
+    pub(super) unsafe fn read_sink(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
         let mut spans = memory.spans();
         let Some(first) = spans.next() else {
-            return Ok(self.nothing());
+            self.nothing(out);
+            return Ok(());
         };
         let access = match self.pd.device.driver {
             Driver::Siw => IBV_ACCESS_LOCAL_WRITE,
             _ => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
-        let open = |span: Span<'_>| {
+        let mut open = |span: Span<'_>| {
             // SAFETY: the caller's promise, or the order of the fields for a stand-in.
             let sink = unsafe { self.register(span.bytes(), access) }?;
-            let mut pieces = Pieces::one(piece(span.bytes(), sink.lkey));
-            pieces.sink = Some(sink);
-            Ok(pieces)
+            out.push(piece(span.bytes(), sink.lkey));
+            out.sink = Some(sink);
+            Ok(())
         };
         if spans.next().is_none() {
             match open(first) {
@@ -130,16 +124,15 @@ impl Domain {
             }
         }
         let stand_in = Buffer::zeroed(memory.len());
-        let mut pieces = open(stand_in.span())?;
-        pieces.stand_in = Some(stand_in);
-        Ok(pieces)
+        open(stand_in.span())?;
+        out.stand_in = Some(stand_in);
+        Ok(())
     }
 
     /// No bytes. siw wants a piece even so, and does not look at its key. Cards would.
-    pub(super) fn nothing(&self) -> Pieces {
-        match self.pd.device.driver {
-            Driver::Siw => Pieces::one(ibv_sge { addr: 0, length: 0, lkey: 1 }),
-            _ => Pieces::default(),
+    pub(super) fn nothing(&self, out: &mut Pieces) {
+        if self.pd.device.driver == Driver::Siw {
+            out.push(ibv_sge { addr: 0, length: 0, lkey: 1 });
         }
     }
 
@@ -158,34 +151,57 @@ impl Domain {
         })
     }
 
+    /// Lists `memory` itself, and gives whether the device can take it so. It cannot take a long list,
+    /// nor `write` memory that it may only read.
     #[inline]
-    fn takes(&self, memory: &Memory) -> bool {
+    fn in_place(&self, memory: &Memory, write: bool, out: &mut Pieces) -> Result<bool> {
         match memory {
-            Memory::None | Memory::Buffer(_) | Memory::Shared(_) => true,
-            Memory::Copied(_) => false,
-            _ => memory.spans().count() <= self.pd.device.capabilities.max_list,
+            Memory::Buffer(buffer) if !buffer.is_empty() => self.add(buffer.span(), write, out),
+            Memory::Shared(buffer) if !buffer.is_empty() => self.add(buffer.span(), write, out),
+            Memory::Copied(_) => Ok(false),
+            _ => self.add_all(memory, write, out),
         }
     }
 
-    /// Gives none if the device is to `write` memory that it may only read.
-    #[inline]
-    fn pieces(&self, memory: &Memory, write: bool) -> Result<Option<Pieces>> {
-        let mut pieces = Pieces::default();
+    fn add_all(&self, memory: &Memory, write: bool, out: &mut Pieces) -> Result<bool> {
+        match memory.spans().count() {
+            0 => self.nothing(out),
+            count if count > self.pd.device.capabilities.max_list => return Ok(false),
+            _ => {}
+        }
         for span in memory.spans() {
-            let key = self.key(span)?;
-            if write && !key.writable {
-                return Ok(None);
+            if !self.add(span, write, out)? {
+                out.list.clear();
+                return Ok(false);
             }
-            pieces.list.push(piece(span.bytes(), key.lkey));
         }
-        Ok(Some(if pieces.list.is_empty() { self.nothing() } else { pieces }))
+        Ok(true)
     }
 
-    fn through(&self, stand_in: Buffer) -> Result<Pieces> {
-        let span = stand_in.span();
-        let mut pieces = Pieces::one(piece(span.bytes(), self.key(span)?.lkey));
-        pieces.stand_in = Some(stand_in);
-        Ok(pieces)
+    #[inline]
+    fn add(&self, span: Span<'_>, write: bool, out: &mut Pieces) -> Result<bool> {
+        let key = self.key(span)?;
+        let usable = key.writable || !write;
+        if usable {
+            out.push(piece(span.bytes(), key.lkey));
+        }
+        Ok(usable)
+    }
+
+    fn copy(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
+        let mut copy = self.stand_in(memory.len());
+        let mut fill = Fill::default();
+        memory.pieces(0..memory.len()).fold(0, |offset, piece| {
+            fill.place(&mut copy[..], offset, piece);
+            offset + piece.len()
+        });
+        self.through(copy, out)
+    }
+
+    fn through(&self, stand_in: Buffer, out: &mut Pieces) -> Result<()> {
+        self.add(stand_in.span(), false, out)?;
+        out.stand_in = Some(stand_in);
+        Ok(())
     }
 
     #[inline]
@@ -231,10 +247,14 @@ impl Domain {
 
 impl Pieces {
     #[inline]
-    pub(super) fn one(piece: ibv_sge) -> Self {
-        let mut pieces = Self::default();
-        pieces.list.push(piece);
-        pieces
+    pub(super) fn push(&mut self, piece: ibv_sge) {
+        self.list.push(piece);
+    }
+
+    /// Whether it must be kept until the operation ends.
+    #[inline]
+    pub(super) fn holds_memory(&self) -> bool {
+        self.sink.is_some() || self.stand_in.is_some()
     }
 
     /// The list as a work request has it. cxgb4 reads the first piece even of an empty one.
@@ -248,12 +268,9 @@ impl Pieces {
     }
 
     /// Ends the device's access, and moves the first `len` bytes to `memory` if they went elsewhere.
-    #[inline]
-    pub(super) fn finish(&mut self, memory: &mut Memory, len: usize) {
+    pub(super) fn finish(mut self, memory: &mut Memory, len: usize) {
         self.sink = None;
-        if let (Some(stand_in), 1..) = (self.stand_in.take(), len) {
-            Fill::default().place(memory, 0, &stand_in[..len]);
-        }
+        self.stand_in.inspect(|stand_in| Fill::default().place(memory, 0, &stand_in[..len]));
     }
 
     /// What an atomic fetched into [`Domain::room`].

@@ -44,13 +44,12 @@ impl RnicLink {
         // SAFETY: the queue pair went with the wire.
         let (sends, receives) = unsafe { (self.sends.drain(), self.receives.drain()) };
         for work in sends {
-            cx.complete(work.id, work.operation.kind(), result(), work.buffer, true);
+            cx.give_back(work.id, work.operation.kind(), work.buffer, result());
         }
         let shared = self.shared.take();
         let spoilt = self.spoilt.drain(..).filter_map(|key| shared.as_ref()?.take(key));
-        for (id, mut memory) in receives.chain(spoilt) {
-            memory.set_len(0);
-            cx.complete(id, Kind::Receive, result(), memory, true);
+        for (id, memory) in receives.chain(spoilt) {
+            cx.give_back(id, Kind::Receive, memory, result());
         }
         for (id, memory) in shared.map(SharedReceives::release).unwrap_or_default() {
             cx.completions.push_unused(id, memory);

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    io,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -22,7 +23,7 @@ use super::{
     sends::Sends,
     startup::{Phase, Startup},
     tag::Tag,
-    verbs::Qp,
+    verbs::{POLL_BATCH, Qp},
 };
 use crate::{
     Access, Capabilities, CompletionQueue, Config, Connection, Counters, Error, Frame, Memory,
@@ -164,27 +165,74 @@ impl RnicLink {
     }
 
     /// Takes a bounded number of completions. Gives how many.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> usize {
-        let mut taken = 0;
-        while taken < POLL_LIMIT
+        let (mut taken, mut more) = (0, true);
+        while more
+            && taken < POLL_LIMIT
             && let Some(wire) = &mut self.wire
         {
-            match wire.qp.cq.next() {
-                Ok(Some(done)) => self.complete(&done, cx),
-                Ok(None) => break,
-                Err(cause) => {
-                    self.fail(Error::io("polling the device", cause));
-                    break;
-                }
+            let count = wire.qp.cq.poll().unwrap_or_else(|cause| {
+                self.fail(Error::io("polling the device", cause));
+                0
+            });
+            for index in 0..count {
+                let Some(wire) = &self.wire else { break };
+                self.complete(&{ wire.qp.cq.polled[index] }, cx);
             }
-            taken += 1;
+            (taken, more) = (taken + count, count == POLL_BATCH);
         }
-        self.attention.more = taken == POLL_LIMIT;
+        self.attention.more = more;
+        self.attention.empty_polls = match taken {
+            0 => self.attention.empty_polls.saturating_add(1),
+            _ => 0,
+        };
         taken
     }
 
+    /// Whether the device is running and takes work.
     #[inline]
+    fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open) && self.error.is_none() && !self.stopped
+    }
+
+    /// Queues `work`. Gives whether it went to the device, which it may if `now`.
+    #[inline(always)]
+    fn enqueue(&mut self, work: rdmap::Work<Memory>, now: bool) -> Result<bool, PostError> {
+        let ord = (now && self.is_open()).then_some(self.startup.ord.into());
+        let error = match &mut self.wire {
+            Some(wire) if !self.closing && self.error.is_none() => {
+                if self.sends.len() >= self.send_depth {
+                    Error::QueueFull
+                } else if work.operation.is_request() && self.startup.ord == 0 {
+                    Refusal::NoReads.into()
+                } else {
+                    let answer = self.sends.push(work, (wire, &self.regions), ord)?;
+                    return Ok(answer.is_some_and(|answer| self.note_calls(answer.map(|()| 1))));
+                }
+            }
+            _ => self.refusal(),
+        };
+        Err(PostError { error, memory: work.buffer })
+    }
+
+    /// Counts the calls that gave the device work. Gives whether it took all.
+    #[inline]
+    fn note_calls(&mut self, calls: io::Result<u64>) -> bool {
+        match calls {
+            Ok(calls) => self.counters.transmits += calls,
+            Err(cause) => self.handle_refused_post(cause),
+        }
+        !self.stopped
+    }
+
+    #[cold]
+    fn handle_refused_post(&mut self, cause: io::Error) {
+        tracing::debug!(peer = %self.startup.peer, %cause, "the device refused a post");
+        self.stop();
+    }
+
+    #[inline(always)]
     fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
         let tag = Tag::from(done.wr_id);
         if done.status != IBV_WC_SUCCESS {
@@ -244,28 +292,29 @@ impl Link for RnicLink {
         self.begin(step, cx)
     }
 
-    #[inline]
     fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
-        let error = match &mut self.wire {
-            Some(wire) if !self.closing && self.error.is_none() => {
-                if self.sends.len() >= self.send_depth {
-                    Error::QueueFull
-                } else if work.operation.is_request() && self.startup.ord == 0 {
-                    Refusal::NoReads.into()
-                } else {
-                    return self.sends.push(work, wire, &self.regions);
-                }
-            }
-            _ => self.refusal(),
-        };
-        Err(PostError { error, memory: work.buffer })
+        self.enqueue(work, false).map(drop)
+    }
+
+    fn post_now(
+        &mut self,
+        work: rdmap::Work<Memory>,
+        cx: &mut Context<'_>,
+    ) -> Result<bool, PostError> {
+        let gone = self.enqueue(work, true)?;
+        if !gone {
+            self.flush(cx);
+        }
+        Ok(!gone)
     }
 
     #[inline]
     fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError> {
-        let room = crate::link::check_receives(self.receives.len(), self.receive_depth);
-        if let Err(error) = room.and(self.error.clone().map_or(Ok(()), Err)) {
+        if let Err(error) = crate::link::check_receives(self.receives.len(), self.receive_depth) {
             return Err(PostError { error, memory });
+        }
+        if self.error.is_some() {
+            return Err(PostError { error: self.refusal(), memory });
         }
         // Once one receive has missed the device, no later one may overtake it.
         let wire = self.wire.as_mut().filter(|_| !self.stopped);
@@ -342,6 +391,17 @@ impl Link for RnicLink {
         false
     }
 
+    fn skim(&mut self, cx: &mut Context<'_>) -> bool {
+        let Attention { events, notified, armed, empty_polls, .. } = self.attention;
+        let must_arm = !armed && empty_polls > PATIENCE;
+        if events || notified || must_arm || self.closing || !self.is_open() {
+            return self.wire.is_none();
+        }
+        self.poll(cx);
+        // Unarmed, the link is busy already. Armed, it must become so for what the poll left.
+        self.is_open() && self.sends.waiting() == 0 && !(armed && self.attention.more)
+    }
+
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             self.expire(now, self.closing);
@@ -364,27 +424,17 @@ impl Link for RnicLink {
                 self.fail(Error::io("arming the device's completion queue", cause));
             }
         }
-        self.attention.empty_polls = match self.poll(cx) {
-            0 => self.attention.empty_polls.saturating_add(1),
-            _ => 0,
-        };
+        self.poll(cx);
         if std::mem::take(&mut self.attention.events) {
             self.take_events(cx);
         }
     }
 
     #[inline]
-    fn flush(&mut self, cx: &mut Context<'_>) {
-        if let (Some(wire), Phase::Open, None, false) =
-            (&self.wire, &self.phase, &self.error, self.stopped)
-        {
-            match self.sends.flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into()) {
-                Ok(calls) => self.counters.transmits += calls,
-                Err(cause) => {
-                    tracing::debug!(connection = %cx.id, %cause, "the device refused a post");
-                    self.stop();
-                }
-            }
+    fn flush(&mut self, _: &mut Context<'_>) {
+        if let (Some(wire), true) = (&self.wire, self.is_open()) {
+            let calls = self.sends.flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into());
+            self.note_calls(calls);
         }
     }
 

@@ -3,6 +3,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use iwarp_rdmap::ddp::Fill;
 use parking_lot::Mutex;
 use slab::Slab;
 
@@ -14,7 +15,9 @@ use super::{
     tag::Tag,
     verbs::Srq,
 };
-use crate::{Error, Kind, Memory, Outcome, PostError, Received, Result, Stag, link::Context};
+use crate::{
+    Buffer, Error, Kind, Memory, Outcome, PostError, Received, Result, Stag, link::Context,
+};
 
 /// The receives of one connection, oldest first.
 #[derive(Default)]
@@ -34,8 +37,9 @@ struct Shared {
 
 struct Receive {
     id: u64,
-    pieces: Pieces,
     memory: Memory,
+    /// What the device fills, if not `memory`.
+    stand_in: Option<Buffer>,
 }
 
 impl Receives {
@@ -54,12 +58,13 @@ impl Receives {
         wire: Option<&mut Wire>,
     ) -> Result<std::io::Result<()>, PostError> {
         let Some(wire) = wire else {
-            self.0.push_back(Receive { id, pieces: Pieces::default(), memory });
+            self.0.push_back(Receive { id, memory, stand_in: None });
             return Ok(Ok(()));
         };
-        let receive = Receive::new(id, memory, &mut wire.domain)?;
+        let mut pieces = Pieces::default();
+        let receive = Receive::new(id, memory, &mut wire.domain, &mut pieces)?;
         // SAFETY: it leaves only by `complete`, or once the queue pair has gone.
-        let posted = unsafe { wire.qp.post_receive(receive.encode(Tag::Receive)) };
+        let posted = unsafe { wire.qp.post_receive(encode(&pieces, Tag::Receive)) };
         self.0.push_back(receive);
         Ok(posted)
     }
@@ -71,8 +76,9 @@ impl Receives {
 
     #[inline]
     pub(super) fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
-        if let Some(receive) = self.0.pop_front() {
+        if let Some(receive) = self.0.front_mut() {
             receive.deliver(done, cx);
+            self.0.pop_front();
         }
     }
 
@@ -103,8 +109,7 @@ impl SharedReceives {
         if shared.posted.len() >= shared.depth {
             return Err(PostError { error: Error::QueueFull, memory });
         }
-        let receive = Receive::new(id, memory, &mut shared.domain)?;
-        shared.post(receive)
+        shared.post(id, memory)
     }
 
     /// Lets go. The last to do so gets the receives that were still posted: a device gives none back
@@ -131,7 +136,7 @@ impl SharedReceives {
     #[inline]
     pub(super) fn complete(&self, key: usize, done: &ibv_wc, cx: &mut Context<'_>) {
         let receive = self.0.lock().posted.try_remove(key);
-        if let Some(receive) = receive {
+        if let Some(mut receive) = receive {
             receive.deliver(done, cx);
         }
     }
@@ -144,10 +149,12 @@ impl SharedReceives {
 }
 
 impl Shared {
-    fn post(&mut self, receive: Receive) -> Result<(), PostError> {
+    fn post(&mut self, id: u64, memory: Memory) -> Result<(), PostError> {
+        let mut pieces = Pieces::default();
+        let receive = Receive::new(id, memory, &mut self.domain, &mut pieces)?;
         let entry = self.posted.vacant_entry();
         // SAFETY: it leaves only with its completion, or once the queue has gone.
-        match unsafe { self.srq.post(receive.encode(Tag::Shared(entry.key()))) } {
+        match unsafe { self.srq.post(encode(&pieces, Tag::Shared(entry.key()))) } {
             Ok(()) => {
                 entry.insert(receive);
                 Ok(())
@@ -161,22 +168,21 @@ impl Shared {
 }
 
 impl Receive {
-    #[inline]
-    fn new(id: u64, memory: Memory, domain: &mut Domain) -> Result<Self, PostError> {
-        match domain.receive(&memory) {
-            Ok(pieces) => Ok(Self { id, pieces, memory }),
+    #[inline(always)]
+    fn new(
+        id: u64,
+        memory: Memory,
+        domain: &mut Domain,
+        pieces: &mut Pieces,
+    ) -> Result<Self, PostError> {
+        match domain.receive(&memory, pieces) {
+            Ok(()) => Ok(Self { id, memory, stand_in: pieces.stand_in.take() }),
             Err(error) => Err(PostError { error, memory }),
         }
     }
 
-    #[inline]
-    fn encode(&self, tag: Tag) -> ibv_recv_wr {
-        let (sg_list, num_sge) = self.pieces.as_raw();
-        ibv_recv_wr { wr_id: tag.into(), sg_list, num_sge, ..Default::default() }
-    }
-
-    #[inline]
-    fn deliver(mut self, done: &ibv_wc, cx: &mut Context<'_>) {
+    #[inline(always)]
+    fn deliver(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
         let value = |flag| (done.wc_flags & flag != 0).then_some(done.imm_or_rkey);
         let immediate = value(IBV_WC_WITH_IMM).map(|data| u32::from_be(data).into());
         // With Immediate Data, the length is that of the Write before it.
@@ -184,8 +190,9 @@ impl Receive {
             Some(_) => 0,
             None => self.memory.len().min(done.byte_len as usize),
         };
-        self.pieces.finish(&mut self.memory, len);
-        self.memory.set_len(len);
+        if let Some(stand_in) = &self.stand_in {
+            Fill::default().place(&mut self.memory, 0, &stand_in[..len]);
+        }
         let received = Received {
             len: len as u32,
             // libibverbs does not say, and a needless wake-up is better than a missed one.
@@ -193,6 +200,14 @@ impl Receive {
             invalidated: value(IBV_WC_WITH_INV).map(Stag),
             immediate,
         };
-        cx.complete(self.id, Kind::Receive, Ok(Outcome::Received(received)), self.memory, true);
+        cx.complete((self.id, Kind::Receive, true), &mut self.memory, || {
+            Ok(Outcome::Received(received))
+        });
     }
+}
+
+#[inline]
+fn encode(pieces: &Pieces, tag: Tag) -> ibv_recv_wr {
+    let (sg_list, num_sge) = pieces.as_raw();
+    ibv_recv_wr { wr_id: tag.into(), sg_list, num_sge, ..Default::default() }
 }

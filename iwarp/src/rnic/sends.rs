@@ -19,11 +19,20 @@ use super::{
     verbs::Qp,
 };
 use crate::{
-    Atomic, Error, Kind, Memory, Outcome, Refusal, RemoteBuffer, Result, Stag, link::Context,
+    Atomic, Error, Kind, Memory, Outcome, PostError, Refusal, RemoteBuffer, Result, Stag,
+    link::Context,
 };
 
 pub(super) struct Sends {
-    entries: VecDeque<Entry>,
+    /// By sequence number, oldest first, but for entries that went straight to the device and need
+    /// nothing kept. It comes first, so that it goes before the memory that it may have registered.
+    pieces: VecDeque<(u64, Pieces)>,
+    entries: VecDeque<rdmap::Work<Memory>>,
+    progress: Progress,
+}
+
+#[derive(Default)]
+struct Progress {
     /// The sequence number of the first entry.
     first: u64,
     /// How many entries the device has been given.
@@ -34,34 +43,17 @@ pub(super) struct Sends {
     answered: u64,
     /// Reads and atomics that the device has yet to complete.
     requests: usize,
-    /// Probes that the device has yet to complete.
-    probes: usize,
-    /// How much the device's queue holds.
-    capacity: usize,
-}
-
-struct Entry {
-    /// Dropped before the memory that it may have registered.
-    pieces: Pieces,
-    inline: bool,
-    work: rdmap::Work<Memory>,
+    /// How many more requests the device's queue holds.
+    room: usize,
 }
 
 /// The most requests in one call to the device.
 const BATCH: usize = 32;
 
 impl Sends {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self {
-            entries: VecDeque::new(),
-            first: 0,
-            posted: 0,
-            sent: 0,
-            answered: 0,
-            requests: 0,
-            probes: 0,
-            capacity,
-        }
+    pub(super) fn new(room: usize) -> Self {
+        let progress = Progress { room, ..Progress::default() };
+        Self { pieces: VecDeque::new(), entries: VecDeque::new(), progress }
     }
 
     #[inline]
@@ -69,58 +61,62 @@ impl Sends {
         self.entries.len()
     }
 
+    /// How many entries the device has yet to be given.
+    #[inline]
+    pub(super) fn waiting(&self) -> usize {
+        self.entries.len() - self.progress.posted
+    }
+
     pub(super) fn has_requests(&self) -> bool {
-        self.entries.iter().any(|entry| entry.work.operation.is_request())
+        self.entries.iter().any(|work| work.operation.is_request())
     }
 
     /// Whether an unfinished Read has the region `stag` for its sink.
     pub(super) fn reads_into(&self, stag: Stag) -> bool {
-        let unanswered =
-            self.entries.iter().skip(self.answered.saturating_sub(self.first) as usize);
-        let mut operations = unanswered.map(|entry| entry.work.operation);
+        let answered = self.progress.answered.saturating_sub(self.progress.first) as usize;
+        let mut operations = self.entries.iter().skip(answered).map(|work| work.operation);
         operations.any(|it| matches!(it, Operation::ReadInto { sink, .. } if sink.stag == stag))
     }
 
-    /// Registers what `work` needs, and queues it.
-    #[inline]
+    /// Registers what `work` needs, and queues it. With an `ord` to keep, it goes to the device at once
+    /// if nothing holds it back, and the result is then the device's answer.
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         work: rdmap::Work<Memory>,
-        wire: &mut Wire,
-        regions: &Regions,
-    ) -> Result<(), crate::PostError> {
-        match locate(&work, wire, regions) {
-            Ok((pieces, inline)) => {
-                self.entries.push_back(Entry { pieces, inline, work });
-                Ok(())
-            }
-            Err(error) => Err(crate::PostError { error, memory: work.buffer }),
+        (wire, regions): (&mut Wire, &Regions),
+        ord: Option<usize>,
+    ) -> Result<Option<io::Result<()>>, PostError> {
+        let mut pieces = Pieces::default();
+        if let Err(error) = locate(&work, wire, regions, &mut pieces) {
+            return Err(PostError { error, memory: work.buffer });
         }
+        let mut answer = None;
+        if ord.is_some_and(|ord| self.waiting() == 0 && self.progress.admits(&work, ord)) {
+            let mut list = [self.progress.issue(&work, &pieces, true)];
+            // SAFETY: as in `flush`. The bytes stay where they are when their owner moves.
+            answer = Some(unsafe { wire.qp.post_sends(&mut list) });
+        }
+        if answer.is_none() || pieces.holds_memory() {
+            self.pieces.push_back((self.progress.first + self.entries.len() as u64, pieces));
+        }
+        self.entries.push_back(work);
+        Ok(answer)
     }
 
     /// Gives the device all that may go. Gives the number of calls that took.
-    #[inline]
     pub(super) fn flush(&mut self, qp: &Qp, device: &Rnic, ord: usize) -> io::Result<u64> {
         let mut calls = 0;
-        while self.posted < self.entries.len() {
+        while let waiting @ 1.. = self.waiting() {
             let mut batch = ArrayVec::<_, BATCH>::new();
-            let room = self.capacity.saturating_sub(self.posted + self.probes);
-            for entry in self.entries.range(self.posted..).take(room.min(BATCH)) {
-                let request = entry.work.operation.is_request();
-                if entry.work.fence && self.requests > 0 || request && self.requests >= ord {
+            let pieces = self.pieces.range(self.pieces.len() - waiting..);
+            for (work, (_, pieces)) in self.entries.range(self.progress.posted..).zip(pieces) {
+                if batch.is_full() || !self.progress.admits(work, ord) {
                     break;
                 }
                 // siw goes on reading the memory of an unsignalled request after later ones complete.
-                let signalled = entry.work.signalled
-                    || request
-                    || device.driver == Driver::Siw && !entry.inline;
-                let mut raw = encode(entry.work.operation, &entry.pieces);
-                raw.wr_id = Tag::Send(self.first + self.posted as u64).into();
-                raw.send_flags |=
-                    flag(entry.inline, IBV_SEND_INLINE) | flag(signalled, IBV_SEND_SIGNALED);
-                batch.push(raw);
-                self.posted += 1;
-                self.requests += usize::from(request);
+                let signal = device.driver == Driver::Siw && !pieces.inline;
+                batch.push(self.progress.issue(work, pieces, signal));
             }
             // The last always reports, so that no memory waits for a post that never comes.
             let Some(last) = batch.last_mut() else { break };
@@ -138,53 +134,59 @@ impl Sends {
 
     /// Sends an empty Read or Write of the library's own, ahead of all that is queued.
     pub(super) fn probe(&mut self, wire: &Wire, read: bool) -> io::Result<()> {
-        if self.probes >= self.capacity {
+        if self.progress.room == 0 {
             return Ok(());
         }
-        let (nowhere, pieces) = (RemoteBuffer::EMPTY.address(), wire.domain.nothing());
+        let (nowhere, mut pieces) = (RemoteBuffer::EMPTY.address(), Pieces::default());
+        wire.domain.nothing(&mut pieces);
         let (operation, tag) = match read {
             true => (Operation::Read(nowhere), Tag::Opener),
             false => (Operation::Write(nowhere), Tag::Nudge),
         };
-        self.probes += 1;
+        self.progress.room -= 1;
         let raw = ibv_send_wr {
             wr_id: tag.into(),
             send_flags: IBV_SEND_SIGNALED,
-            ..encode(operation, &pieces)
+            ..encode(&operation, &pieces)
         };
         // SAFETY: it has no memory.
         unsafe { wire.qp.post_sends(&mut [raw]) }
     }
 
     pub(super) fn complete_probe(&mut self) {
-        self.probes -= 1;
+        self.progress.room += 1;
     }
 
     /// Notes the success of `sequence`, and hands over what is then done. Gives how many that is.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, sequence: u64, cx: &mut Context<'_>) -> u64 {
+        let progress = &mut self.progress;
         // An earlier entry may have left on the word of a later one.
-        let entry = sequence.checked_sub(self.first).and_then(|at| self.entries.get(at as usize));
-        if entry.is_some_and(|entry| entry.work.operation.is_request()) {
-            self.answered = sequence + 1;
-            self.requests -= 1;
+        let work =
+            sequence.checked_sub(progress.first).and_then(|at| self.entries.get(at as usize));
+        if work.is_some_and(|work| work.operation.is_request()) {
+            progress.answered = sequence + 1;
+            progress.requests -= 1;
         }
-        self.sent = self.sent.max(sequence + 1);
-        let before = self.first;
-        while let Some(entry) = self.entries.pop_front_if(|entry| {
-            self.first < if entry.work.operation.is_request() { self.answered } else { self.sent }
-        }) {
-            self.first += 1;
-            self.posted -= 1;
-            let (outcome, placed) = match entry.work.operation.kind() {
-                Kind::Atomic => (Outcome::Fetched(entry.pieces.fetched()), 0),
-                Kind::Read => (Outcome::Done, entry.work.buffer.len()),
-                _ => (Outcome::Done, 0),
-            };
-            let work = entry.finish(placed);
-            cx.complete(work.id, work.operation.kind(), Ok(outcome), work.buffer, work.signalled);
+        progress.sent = progress.sent.max(sequence + 1);
+        let before = progress.first;
+        while let Some(work) = self.entries.front_mut()
+            && progress.is_over(work)
+        {
+            let (kind, mut fetched) = (work.operation.kind(), None);
+            if let Some((_, pieces)) = self.pieces.pop_front_if(|(of, _)| *of == progress.first) {
+                fetched = (kind == Kind::Atomic).then(|| pieces.fetched());
+                let placed = if kind == Kind::Read { work.buffer.len() } else { 0 };
+                pieces.finish(&mut work.buffer, placed);
+            }
+            let result = || Ok(fetched.map_or(Outcome::Done, Outcome::Fetched));
+            cx.complete((work.id, kind, work.signalled), &mut work.buffer, result);
+            self.entries.pop_front();
+            progress.first += 1;
+            progress.posted -= 1;
+            progress.room += 1;
         }
-        self.first - before
+        progress.first - before
     }
 
     /// Takes out all the work.
@@ -193,49 +195,72 @@ impl Sends {
     ///
     /// The queue pair must have gone.
     pub(super) unsafe fn drain(&mut self) -> impl Iterator<Item = rdmap::Work<Memory>> {
-        self.posted = 0;
-        self.entries.drain(..).map(|entry| entry.finish(0))
+        self.progress.posted = 0;
+        self.pieces.clear();
+        self.entries.drain(..)
     }
 }
 
-impl Entry {
+impl Progress {
+    /// Whether the device may be given `work` next.
     #[inline]
-    fn finish(mut self, placed: usize) -> rdmap::Work<Memory> {
-        self.pieces.finish(&mut self.work.buffer, placed);
-        self.work
+    fn admits(&self, work: &rdmap::Work<Memory>, ord: usize) -> bool {
+        let fenced = work.fence && self.requests > 0;
+        self.room > 0 && !fenced && !(work.operation.is_request() && self.requests >= ord)
+    }
+
+    /// The request for `work`, which is the next to go. With `signal`, it completes whatever `work` says.
+    #[inline(always)]
+    fn issue(&mut self, work: &rdmap::Work<Memory>, pieces: &Pieces, signal: bool) -> ibv_send_wr {
+        let request = work.operation.is_request();
+        let mut raw = encode(&work.operation, pieces);
+        raw.wr_id = Tag::Send(self.first + self.posted as u64).into();
+        raw.send_flags |= flag(pieces.inline, IBV_SEND_INLINE)
+            | flag(signal || request || work.signalled, IBV_SEND_SIGNALED);
+        self.posted += 1;
+        self.room -= 1;
+        self.requests += usize::from(request);
+        raw
+    }
+
+    /// Whether the device is done with `work`, which is the first entry.
+    #[inline]
+    fn is_over(&self, work: &rdmap::Work<Memory>) -> bool {
+        self.first < if work.operation.is_request() { self.answered } else { self.sent }
     }
 }
 
-/// Checks `work`. Gives where its bytes are, and whether they go inline.
-#[inline]
+/// Checks `work`, and lists where its bytes are.
+#[inline(always)]
 fn locate(
     work: &rdmap::Work<Memory>,
     wire: &mut Wire,
     regions: &Regions,
-) -> Result<(Pieces, bool)> {
+    out: &mut Pieces,
+) -> Result<()> {
     let (memory, domain) = (&work.buffer, &mut wire.domain);
     let len = u32::try_from(memory.len()).map_err(|_| Refusal::TooLong)?;
     let fits =
         |remote: Address, len: u32| remote.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
-    let pieces = match work.operation {
+    match work.operation {
         Operation::Send { invalidate: None, .. } => {
-            return payload(memory, domain, wire.qp.max_inline);
+            payload(memory, domain, wire.qp.max_inline, out)?
         }
         // siw fails a Send with Invalidate that is inline.
-        Operation::Send { .. } => domain.source(memory)?,
+        Operation::Send { .. } => domain.source(memory, out)?,
         Operation::Write(to) => {
             fits(to, len)?;
-            return payload(memory, domain, wire.qp.max_inline);
+            payload(memory, domain, wire.qp.max_inline, out)?;
         }
         Operation::Read(from) => {
             fits(from, len)?;
-            // SAFETY: an entry finishes or drops its pieces first.
-            unsafe { domain.read_sink(memory) }?
+            // SAFETY: an entry's pieces are finished or dropped first.
+            unsafe { domain.read_sink(memory, out) }?;
         }
-        Operation::ReadInto { len: 0, .. } => domain.nothing(),
+        Operation::ReadInto { len: 0, .. } => domain.nothing(out),
         Operation::ReadInto { source, sink, len } => {
             fits(source, len)?;
-            Pieces::one(regions.sink(sink, len).map_err(Refusal::Sink)?)
+            out.push(regions.sink(sink, len).map_err(Refusal::Sink)?);
         }
         Operation::Atomic(_, atomic) => {
             let whole = matches!(
@@ -245,37 +270,44 @@ fn locate(
             );
             require(domain.pd.device.capabilities.atomics, "atomics")?;
             require(whole, "masked atomics")?;
-            domain.room(size_of::<u64>())?
+            domain.room(size_of::<u64>(), out)?;
         }
         Operation::Immediate { data, .. } => {
             require(domain.pd.device.capabilities.immediate_data, "Immediate Data")?;
             require(data <= u32::MAX.into(), "Immediate Data of more than 32 bits")?;
-            domain.nothing()
+            domain.nothing(out);
         }
-    };
-    Ok((pieces, false))
+    }
+    Ok(())
 }
 
 /// A short payload is copied by the post and needs no registration. irdma copies only one piece.
-#[inline]
-fn payload(memory: &Memory, domain: &mut Domain, max_inline: usize) -> Result<(Pieces, bool)> {
+#[inline(always)]
+fn payload(
+    memory: &Memory,
+    domain: &mut Domain,
+    max_inline: usize,
+    out: &mut Pieces,
+) -> Result<()> {
     match memory.as_slice() {
         Some(bytes) if (1..=max_inline).contains(&bytes.len()) => {
-            Ok((Pieces::one(piece(NonNull::from(bytes), 0)), true))
+            out.push(piece(NonNull::from(bytes), 0));
+            out.inline = true;
+            Ok(())
         }
-        _ => Ok((domain.source(memory)?, false)),
+        _ => domain.source(memory, out),
     }
 }
 
-#[inline]
-fn encode(operation: Operation, pieces: &Pieces) -> ibv_send_wr {
+#[inline(always)]
+fn encode(operation: &Operation, pieces: &Pieces) -> ibv_send_wr {
     let (sg_list, num_sge) = pieces.as_raw();
     let mut raw = ibv_send_wr { sg_list, num_sge, ..Default::default() };
     let mut aim = |opcode, remote: Address| {
         (raw.opcode, raw.remote_addr) = (opcode, remote.offset);
         raw.set_rkey(remote.stag.0);
     };
-    match operation {
+    match *operation {
         Operation::Send { solicited, invalidate } => {
             raw.send_flags = flag(solicited, IBV_SEND_SOLICITED);
             raw.opcode = IBV_WR_SEND;

@@ -4,7 +4,6 @@
 use std::{
     ffi::{c_int, c_uint, c_void},
     io,
-    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     ptr::{self, NonNull},
     sync::Arc,
@@ -36,8 +35,7 @@ pub(super) struct Cq {
     raw: *mut c_void,
     channel: NonNull<ibv_comp_channel>,
     /// The last batch. It is kept here so that an empty poll has nothing to initialise.
-    polled: [ibv_wc; POLL_BATCH],
-    unread: Range<usize>,
+    pub(super) polled: [ibv_wc; POLL_BATCH],
     device: Arc<Rnic>,
 }
 
@@ -57,7 +55,7 @@ pub(super) struct Qp {
     pd: Arc<Pd>,
 }
 
-const POLL_BATCH: usize = 16;
+pub(super) const POLL_BATCH: usize = 16;
 
 /// The inline sizes to try, since no query tells: siw's limit, the X722's, and none.
 const INLINE_SIZES: [u32; 3] = [80, 48, 0];
@@ -129,7 +127,6 @@ impl Cq {
             raw: ptr::null_mut(),
             channel,
             polled: Default::default(),
-            unread: 0..0,
             device: device.clone(),
         };
         set_nonblocking(cq.as_fd())?;
@@ -142,17 +139,13 @@ impl Cq {
         Ok(cq)
     }
 
-    /// The next completion, if there is one.
+    /// Takes the next completions into `polled`, and gives their number.
     #[inline]
-    pub(super) fn next(&mut self) -> io::Result<Option<ibv_wc>> {
-        if self.unread.is_empty() {
-            let room = self.polled.as_mut_ptr();
-            // SAFETY: the queue is live, and there is room for that many.
-            let count = unsafe { (self.device.ops.poll_cq)(self.raw, POLL_BATCH as c_int, room) };
-            self.unread =
-                0..usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))?;
-        }
-        Ok(self.unread.next().map(|index| self.polled[index]))
+    pub(super) fn poll(&mut self) -> io::Result<usize> {
+        let room = self.polled.as_mut_ptr();
+        // SAFETY: the queue is live, and there is room for that many.
+        let count = unsafe { (self.device.ops.poll_cq)(self.raw, POLL_BATCH as c_int, room) };
+        usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))
     }
 
     /// Asks for an event with the next completion.

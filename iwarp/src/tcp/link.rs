@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use super::{Stream, dial::Dial, transfer::Readiness};
 use crate::{
-    Access, Error, Kind, Memory, Outcome, PostError, Refusal, Rejection, RemoteBuffer, Result,
-    Stag, State, Wait,
+    Access, Error, Memory, Outcome, PostError, Refusal, Rejection, RemoteBuffer, Result, Stag,
+    State, Wait,
     link::{Context, Details, Link, Status, Step, check_receives},
     memory::Region,
 };
@@ -258,30 +258,17 @@ impl Link for TcpLink {
 
 #[inline(always)]
 fn hand_over(done: rdmap::Completion<&mut Memory>, error: &Option<Error>, cx: &mut Context<'_>) {
-    cx.completions.reclaim(done.buffer);
-    if !done.signalled && done.outcome != rdmap::Outcome::Flushed {
-        return;
-    }
-    cx.completions.emplace(
+    let reported = done.signalled || done.outcome == rdmap::Outcome::Flushed;
+    cx.complete(
+        (done.id, done.kind, reported),
+        done.buffer,
         #[inline(always)]
-        |slot| {
-            (slot.id, slot.connection, slot.kind) = (done.id, cx.id, done.kind);
-            let mut len = 0;
-            match done.outcome {
-                rdmap::Outcome::Done => {}
-                rdmap::Outcome::Fetched(value) => slot.result = Ok(Outcome::Fetched(value)),
-                rdmap::Outcome::Received(it) => {
-                    (slot.result, len) = (Ok(Outcome::Received(it)), it.len)
-                }
-                rdmap::Outcome::Closed => slot.result = Ok(Outcome::Closed),
-                rdmap::Outcome::Flushed => {
-                    slot.result = Err(error.clone().unwrap_or(Error::Aborted))
-                }
-            }
-            std::mem::swap(&mut slot.memory, done.buffer);
-            if done.kind == Kind::Receive {
-                slot.memory.set_len(len as usize);
-            }
+        || match done.outcome {
+            rdmap::Outcome::Done => Ok(Outcome::Done),
+            rdmap::Outcome::Fetched(value) => Ok(Outcome::Fetched(value)),
+            rdmap::Outcome::Received(received) => Ok(Outcome::Received(received)),
+            rdmap::Outcome::Closed => Ok(Outcome::Closed),
+            rdmap::Outcome::Flushed => Err(error.clone().unwrap_or(Error::Aborted)),
         },
     );
 }
