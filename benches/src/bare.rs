@@ -1,6 +1,7 @@
 //! The baselines on bare TCP, with the socket options of our own connections.
 
 use std::{
+    hint::black_box,
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     time::{Duration, Instant},
@@ -26,18 +27,43 @@ pub(crate) fn stream(
     size: usize,
     duration: Duration,
 ) -> Result<f64> {
+    stream_with(network, style, size, duration, (|_| {}, |_| {}))
+}
+
+/// Bulk [`stream`] on loopback with the least that MPA and DDP add to it: a CRC at each end, and a
+/// copy into place after the check.
+pub(crate) fn checked_stream(duration: Duration) -> Result<f64> {
+    let check = |bytes: &[u8]| _ = black_box(crc_fast::crc32_iscsi(bytes));
+    let mut placed = vec![1; MIB];
+    let place = |bytes: &[u8]| {
+        check(bytes);
+        black_box(&mut placed)[..bytes.len()].copy_from_slice(bytes);
+    };
+    stream_with(&LOOPBACK, Style::Polling, MIB, duration, (check, place))
+}
+
+fn stream_with(
+    network: &Network,
+    style: Style,
+    size: usize,
+    duration: Duration,
+    (before_write, mut after_read): (impl Fn(&[u8]) + Sync, impl FnMut(&[u8]) + Send),
+) -> Result<f64> {
     network.run(
         listen,
         |listener| {
             let (mut socket, mut buffer) =
                 (Socket::new(listener.accept()?.0, style)?, vec![1; MIB]);
-            while socket.read(&mut buffer)? > 0 {}
+            while let len @ 1.. = socket.read(&mut buffer)? {
+                after_read(&buffer[..len]);
+            }
             Ok(())
         },
         |address| {
             let (mut socket, data) = (Socket::new(connect(address)?, style)?, vec![1; size]);
             let (start, mut sent) = (Instant::now(), 0);
             while start.elapsed() < duration {
+                before_write(&data);
                 socket.write_all(&data)?;
                 sent += size;
             }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     os::fd::AsRawFd,
     process::Command,
     sync::mpsc,
@@ -17,9 +17,13 @@ use nix::sched::{CloneFlags, setns, unshare};
 pub(crate) struct Network {
     /// The client's and the server's. They vanish with these descriptors.
     namespaces: Option<[File; 2]>,
+    pub(crate) server: Ipv4Addr,
 }
 
-pub(crate) const LOOPBACK: Network = Network { namespaces: None };
+pub(crate) const LOOPBACK: Network = Network { namespaces: None, server: Ipv4Addr::LOCALHOST };
+
+/// Within the lab's guest, on the address that its siw device has.
+pub(crate) const GUEST: Network = Network { namespaces: None, server: Ipv4Addr::new(192, 0, 2, 2) };
 
 /// From the range kept for documentation, inside namespaces that have no other link.
 const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
@@ -41,7 +45,7 @@ impl Network {
         };
         let namespaces = [namespace()?, namespace()?];
         let far = format!("/proc/{}/fd/{}", std::process::id(), namespaces[1].as_raw_fd());
-        let network = Self { namespaces: Some(namespaces) };
+        let network = Self { namespaces: Some(namespaces), server: ADDRESSES[1] };
         network.ip(0, &format!("link add end0 type veth peer name end1 netns {far}"))?;
         for (end, address) in ADDRESSES.iter().enumerate() {
             network.ip(end, &format!("address add {address}/24 dev end{end}"))?;
@@ -57,13 +61,11 @@ impl Network {
         server: impl FnOnce(L) -> Result<()> + Send,
         client: impl FnOnce(SocketAddr) -> Result<T> + Send,
     ) -> Result<T> {
-        let ip =
-            IpAddr::V4(if self.namespaces.is_some() { ADDRESSES[1] } else { Ipv4Addr::LOCALHOST });
         let (announce, announced) = mpsc::channel();
         thread::scope(|scope| {
             let server = scope.spawn(move || {
                 self.enter(1)?;
-                let (listener, address) = listen((ip, 0).into())?;
+                let (listener, address) = listen((self.server, 0).into())?;
                 announce.send(address)?;
                 server(listener)
             });

@@ -35,6 +35,18 @@ pub(crate) fn loopback(bench: &mut Bench) -> Result<()> {
         .try_for_each(|(name, run, goal, _)| beside_bare(bench, name, &run, Goal::AtLeast(goal)))
 }
 
+/// What a CRC and a copy cost bare TCP, and how far we are from what is left.
+pub(crate) fn checksum(bench: &mut Bench) -> Result<()> {
+    const CHECKED: &str = "TCP with CRC and a copy";
+    let kind = (Unit::BytesPerSecond, Goal::None);
+    let bare = |time| bare::stream(&LOOPBACK, Style::Polling, MIB, time);
+    bench.compare((CHECKED, BARE), kind, bare::checked_stream, bare)?;
+    for (name, run, ..) in headline().into_iter().filter(|row| row.1.plan.size >= 64 << 10) {
+        bench.compare((name, CHECKED), kind, |time| run.bytes(time), bare::checked_stream)?;
+    }
+    Ok(())
+}
+
 pub(crate) fn styles(bench: &mut Bench) -> Result<()> {
     for style in [Style::Blocking, Style::Mio, Style::Tokio] {
         let name = style.name();

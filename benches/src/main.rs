@@ -7,9 +7,11 @@ mod groups;
 mod measure;
 mod ours;
 mod peers;
+mod programs;
 mod relay;
 mod report;
 mod scale;
+mod siw;
 mod startup;
 mod traffic;
 
@@ -46,6 +48,7 @@ type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
 const GROUPS: &[Group] = &[
     ("loopback", groups::loopback),
+    ("checksum", groups::checksum),
     ("peers", peers::run),
     ("styles", groups::styles),
     ("posting", groups::posting),
@@ -55,6 +58,8 @@ const GROUPS: &[Group] = &[
     ("scale", scale::run),
     ("startup", startup::run),
     ("channel", channel::run),
+    ("offload", siw::offload),
+    ("siw", siw::tcp),
 ];
 
 fn main() -> Result<()> {
@@ -63,13 +68,25 @@ fn main() -> Result<()> {
         return scale::hold(count);
     }
     for (name, run) in GROUPS {
-        if groups.is_empty() || groups.iter().any(|group| group == name) {
+        if !groups.is_empty() && !groups.iter().any(|group| group == name) {
+            continue;
+        }
+        let table = if siw::GROUPS.contains(name) && !siw::is_in_guest() {
+            let mut arguments =
+                vec![name.to_string(), format!("--rounds={rounds}"), format!("--millis={millis}")];
+            arguments.extend(only.iter().map(|only| format!("--only={only}")));
+            siw::relay(&arguments)?
+        } else {
             println!("\n{name}\n{}", report::HEADING);
             let mut bench = Bench::new(Duration::from_millis(millis), rounds, only.clone());
             run(&mut bench).with_context(|| format!("group {name}"))?;
-            if write {
-                report::write(name, &bench.rows)?;
+            if write && *name == "loopback" {
+                report::plot(&bench.rows)?;
             }
+            bench.rows.iter().map(|row| format!("{row}\n")).collect()
+        };
+        if write {
+            report::write(name, &table)?;
         }
     }
     Ok(())

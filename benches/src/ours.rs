@@ -47,7 +47,22 @@ impl Run<'_> {
 
     /// Operations, or round trips, a second.
     pub(crate) fn rate(&self, duration: Duration) -> Result<f64> {
-        let figures = self.network.run_iwarp(
+        Ok(match self.figures(duration)? {
+            Figures::Throughput { ops_per_second, .. } => ops_per_second,
+            Figures::Latency { round_trips_per_second, .. } => round_trips_per_second,
+        })
+    }
+
+    /// Like [`rate`](Self::rate), but counts each round trip at the median time, as perftest does.
+    pub(crate) fn typical_rate(&self, duration: Duration) -> Result<f64> {
+        Ok(match self.figures(duration)? {
+            Figures::Throughput { ops_per_second, .. } => ops_per_second,
+            Figures::Latency { latency_p50_ns, .. } => 1e9 / (2.0 * latency_p50_ns as f64),
+        })
+    }
+
+    fn figures(&self, duration: Duration) -> Result<Figures> {
+        self.network.run_iwarp(
             &self.config,
             |listener| {
                 let queue = self.style.queue()?;
@@ -65,11 +80,7 @@ impl Run<'_> {
                 self.style.drive(&mut client, queue)?;
                 client.finish()
             },
-        )?;
-        Ok(match figures {
-            Figures::Throughput { ops_per_second, .. } => ops_per_second,
-            Figures::Latency { round_trips_per_second, .. } => round_trips_per_second,
-        })
+        )
     }
 
     pub(crate) fn bytes(&self, duration: Duration) -> Result<f64> {

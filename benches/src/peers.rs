@@ -1,20 +1,16 @@
-//! UCX and libfabric over TCP, through their own benchmark programs, which must be on the `PATH`.
+//! UCX and libfabric over TCP, through their own benchmark programs.
 
-use std::{
-    fs,
-    net::TcpListener,
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
-
-use anyhow::{Context, Result, ensure};
-use iwarp_cli::workload::{Op, Plan, cores};
+use anyhow::{Context, Result};
+use iwarp_cli::workload::{Op, Plan};
 
 use crate::{
     groups::headline,
     measure::{Bench, Goal, Unit},
     ours::Run,
+    programs::{iterations, pair},
 };
+
+const UCX: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo ucx_perftest";
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     for (name, run, _, goal) in headline() {
@@ -52,18 +48,14 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     )
 }
 
-fn iterations(rate: f64, duration: Duration) -> u64 {
-    (rate * duration.as_secs_f64()).max(100.0) as u64
-}
-
 /// Operations, or round trips, a second.
 fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
     let Plan { size, depth, latency, .. } = plan;
     let output = pair(
-        |port| format!("ucx_perftest -p {port}"),
+        |port| format!("{UCX} -p {port}"),
         |port| {
             format!(
-                "ucx_perftest 127.0.0.1 -p {port} -t {test} -s {size} -O {depth} -n {iterations} -w 100 -f -v"
+                "{UCX} 127.0.0.1 -p {port} -t {test} -s {size} -O {depth} -n {iterations} -w 100 -f -v"
             )
         },
     )?;
@@ -74,36 +66,11 @@ fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
 
 /// Round trips a second.
 fn libfabric(iterations: u64) -> Result<f64> {
-    let common = format!("fi_pingpong -p tcp -e msg -S 64 -I {iterations}");
+    let common = format!("FI_TCP_IFACE=lo fi_pingpong -p tcp -e msg -S 64 -I {iterations}");
     let output =
         pair(|port| format!("{common} -B {port}"), |port| format!("{common} -P {port} 127.0.0.1"))?;
     // The last column but one is the microseconds for half a round trip.
     let half: f64 =
         output.split_whitespace().nth_back(1).unwrap_or_default().parse().context(output)?;
     Ok(1e6 / (2.0 * half))
-}
-
-/// Runs a server and a client, pinned as ours are, and gives what the client printed.
-fn pair(server: impl Fn(u16) -> String, client: impl Fn(u16) -> String) -> Result<String> {
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let command = |end: usize, line: String| -> Result<Command> {
-        let core = cores()[end].context("two cores are needed")?.id.to_string();
-        let mut command = Command::new("timeout");
-        command.args(["60", "taskset", "-c", &core]).args(line.split(' '));
-        command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").env("FI_TCP_IFACE", "lo");
-        Ok(command)
-    };
-    let mut server = command(1, server(port))?.stdout(Stdio::null()).spawn()?;
-    let (start, listening) = (Instant::now(), format!(":{port:04X} 00000000:0000 0A"));
-    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
-        ensure!(
-            server.try_wait()?.is_none() && start.elapsed().as_secs() < 60,
-            "the server did not start"
-        );
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let output = command(0, client(port))?.stderr(Stdio::inherit()).output()?;
-    server.wait()?;
-    ensure!(output.status.success(), "the client failed");
-    Ok(String::from_utf8(output.stdout)?)
 }

@@ -13,11 +13,7 @@ pub(crate) const HEADING: &str =
 const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs");
 
 /// Replaces what stands between the markers of `group`.
-pub(crate) fn write(group: &str, rows: &[Row]) -> Result<()> {
-    if group == "loopback" {
-        plot(rows)?;
-    }
-    let table: String = rows.iter().map(|row| format!("{row}\n")).collect();
+pub(crate) fn write(group: &str, table: &str) -> Result<()> {
     let path = format!("{DOCS}/performance.md");
     let (page, open) = (fs::read_to_string(&path)?, format!("<!-- {group} -->\n"));
     let (before, rest) = page.split_once(&open).context("the page has no place for the group")?;
@@ -25,7 +21,7 @@ pub(crate) fn write(group: &str, rows: &[Row]) -> Result<()> {
     Ok(fs::write(&path, format!("{before}{open}{HEADING}\n{table}{}", &rest[end..]))?)
 }
 
-fn plot(rows: &[Row]) -> Result<()> {
+pub(crate) fn plot(rows: &[Row]) -> Result<()> {
     let bars: Vec<_> =
         rows.iter().rev().filter_map(|row| Some((row, row.baseline.as_ref()?.ratio))).collect();
     let path = format!("{DOCS}/performance.svg");

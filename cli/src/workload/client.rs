@@ -11,7 +11,7 @@ use iwarp::{
     Outcome, Outgoing, RemoteBuffer, SharedBuffer, Work,
 };
 
-use super::{CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern};
+use super::{CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern, room};
 
 /// The end that posts the operations and times them.
 pub struct Client {
@@ -87,7 +87,7 @@ impl Client {
         let outgoing = Outgoing::new(target, queue, &plan.check()?.configure(config.clone()))?;
         let rally = (plan.latency && plan.op == Op::Write).then(|| Rally::new(plan.size));
         let len = if rally.is_some() || plan.op == Op::Read { plan.size } else { 1 };
-        let region = outgoing.expose(Buffer::zeroed(len), Access::WRITE)?;
+        let region = outgoing.expose(room(len), Access::WRITE)?;
         let (receives, len) =
             if plan.latency && plan.op == Op::Send { (2, plan.size) } else { (8, 0) };
         for _ in 0..receives {

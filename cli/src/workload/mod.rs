@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Result, ensure};
 pub use client::{Client, Figures};
 use core_affinity::CoreId;
-use iwarp::{Completion, CompletionQueue, Exposed};
+use iwarp::{Buffer, Completion, CompletionQueue, Exposed};
 pub use plan::{Op, Plan};
 pub use server::Server;
 
@@ -87,6 +87,11 @@ const BAD: [u8; 2] = [0; 2];
 /// The data of every operation. Its period is prime, so a misplaced segment shows.
 fn pattern(size: usize) -> Vec<u8> {
     (1..=251).cycle().take(size).collect()
+}
+
+/// Room that the peer fills. Each page is touched, so that the run does not time the first touch.
+fn room(size: usize) -> Buffer {
+    vec![u8::MAX - 1; size].into()
 }
 
 fn contents(region: &Exposed) -> Result<Vec<u8>> {

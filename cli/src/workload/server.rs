@@ -6,7 +6,7 @@ use iwarp::{
     RemoteBuffer, Work,
 };
 
-use super::{BAD, CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern};
+use super::{BAD, CREDIT, GOOD, Op, Party, Plan, Rally, Watchdog, contents, pattern, room};
 
 /// The end that is written to, read from or sent to.
 pub struct Server {
@@ -42,13 +42,12 @@ impl Server {
         let accepting = incoming.configure(|config| plan.configure(config)).prepare(queue)?;
         let region = match plan.op {
             Op::Send => accepting.expose(Buffer::zeroed(1), Access::READ),
-            Op::Write => accepting.expose(Buffer::zeroed(plan.size), Access::READ | Access::WRITE),
+            Op::Write => accepting.expose(room(plan.size), Access::READ | Access::WRITE),
             Op::Read => accepting.expose(pattern(plan.size).into(), Access::READ),
         }?;
         // Beyond the window, one is held back and one is for the client's last word.
         for _ in 0..plan.receives() + 2 {
-            // Filled, so that the run does not time the first touch of each page.
-            accepting.receive(0, vec![u8::MAX; if plan.op == Op::Send { plan.size } else { 1 }])?;
+            accepting.receive(0, room(if plan.op == Op::Send { plan.size } else { 1 }))?;
         }
         Ok(Self {
             connection: accepting.accept(&region.remote().to_bytes())?,

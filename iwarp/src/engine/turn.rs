@@ -142,23 +142,13 @@ impl Engine {
 
 /// The kernel's coarse clock, which moves every few milliseconds and is read with no system call.
 #[derive(Default)]
-pub(super) struct Ticks {
-    last: Option<nix::sys::time::TimeSpec>,
-    /// Calls to answer without a look, since they come faster than the ticks.
-    unseen: u8,
-}
+pub(super) struct Ticks(Option<nix::sys::time::TimeSpec>);
 
 impl Ticks {
-    /// Whether the clock has been seen to move since the last call.
-    #[inline(always)]
+    /// Whether the clock has moved since the last call.
+    #[inline]
     fn has_ticked(&mut self) -> bool {
-        if let Some(left) = self.unseen.checked_sub(1) {
-            self.unseen = left;
-            return false;
-        }
         let now = nix::time::ClockId::CLOCK_MONOTONIC_COARSE.now().ok();
-        let ticked = now.is_none() || std::mem::replace(&mut self.last, now) != now;
-        self.unseen = if ticked { 0 } else { 15 };
-        ticked
+        now.is_none() || std::mem::replace(&mut self.0, now) != now
     }
 }

@@ -1,7 +1,7 @@
 //! The thread that drives a reactor while the application does not.
 //!
 //! The application holds a lease, and renews it by moving a timer on. The helper sleeps on that
-//! timer, so it never takes the processor or the lock from an application that is driving.
+//! timer, so it leaves the processor and the lock to an application that keeps driving.
 
 use std::{
     io,
@@ -34,11 +34,12 @@ struct Term {
     stride: u32,
 }
 
-const FIRST_TERM: Duration = Duration::from_millis(2);
+const TERM: Duration = Duration::from_millis(2);
 const RENEW_AFTER: Duration = Duration::from_millis(1);
 
-/// Moving a timer costs a tenth as much if the kernel's own tick is due before it.
-const RENEWED_TERM: Duration = Duration::from_millis(5);
+/// For an application that drives without pause. Moving a timer costs a tenth as much if the kernel's
+/// own tick is due before it.
+const LONG_TERM: Duration = Duration::from_millis(5);
 
 /// Quick turns share a reading of the clock for about this long, and in at most this number.
 const GLANCE: Duration = Duration::from_micros(200);
@@ -126,17 +127,19 @@ impl Lease {
     fn renew(&mut self, timer: &Timer) {
         let now = Instant::now();
         let Some(term) = &mut self.term else {
-            self.term = Some(Term { start: now, end: now + FIRST_TERM, clocked: now, stride: 0 });
-            return timer.set(FIRST_TERM);
+            self.term = Some(Term { start: now, end: now + TERM, clocked: now, stride: 0 });
+            return timer.set(TERM);
         };
-        term.stride = match now - std::mem::replace(&mut term.clocked, now) < GLANCE {
+        let gap = now - std::mem::replace(&mut term.clocked, now);
+        term.stride = match gap < GLANCE {
             true => (2 * term.stride + 1).min(MAX_STRIDE),
             false => term.stride / 4,
         };
         self.unclocked = term.stride;
         if now - term.start >= RENEW_AFTER {
-            (term.start, term.end) = (now, now + RENEWED_TERM);
-            timer.set(RENEWED_TERM);
+            let length = if gap < RENEW_AFTER { LONG_TERM } else { TERM };
+            (term.start, term.end) = (now, now + length);
+            timer.set(length);
         }
     }
 

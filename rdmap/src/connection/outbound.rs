@@ -51,8 +51,8 @@ pub(super) struct Filler<'a, 'b> {
     pub(super) limit: usize,
 }
 
-/// What a batch may grow to. It is the most that must be copied aside when TCP takes only a part,
-/// and small enough that what is copied is still in cache when the kernel takes it.
+/// What a batch may grow to. It bounds what must be copied aside when TCP takes only a part, and
+/// is small enough that what is copied is still in cache when the kernel takes it.
 const BATCH_LIMIT: usize = 256 * 1024;
 
 /// Once TCP has kept up for longer than any usual send buffer lasts, the system calls are what

@@ -25,7 +25,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// Calls `write`, at most once, with the next bytes of the stream: as many FPDUs as are ready,
-    /// up to a bound. `write` is also told whether that bound left any out, and returns how many bytes
+    /// up to a bound. `write` is also told whether more are ready behind them, and returns how many bytes
     /// TCP took.
     ///
     /// What TCP leaves is copied aside. So no buffer or region is borrowed between calls, and none

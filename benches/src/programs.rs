@@ -1,0 +1,51 @@
+//! Other projects' benchmark programs, which must be on the `PATH`.
+
+use std::{
+    fs,
+    net::TcpListener,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use iwarp_cli::workload::cores;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+/// Runs a server and a client, pinned as ours are, and gives what the client printed. Each gets its
+/// command line for a port.
+pub(crate) fn pair(
+    server: impl Fn(u16) -> String,
+    client: impl Fn(u16) -> String,
+) -> Result<String> {
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let command = |end: usize, line: String| -> Result<Command> {
+        let core = cores()[end].context("two cores are needed")?.id.to_string();
+        let mut command = Command::new("taskset");
+        command.args(["-c", &core, "timeout", "60", "env"]).args(line.split(' '));
+        Ok(command)
+    };
+    let mut server = command(1, server(port))?.stdout(Stdio::null()).spawn()?;
+    let (start, listening) = (Instant::now(), format!(":{port:04X} 00000000:0000 0A"));
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+        ensure!(
+            server.try_wait()?.is_none() && start.elapsed().as_secs() < 60,
+            "the server did not start"
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let output = command(0, client(port))?.output()?;
+    if !output.status.success() {
+        kill(Pid::from_raw(server.id() as i32), Signal::SIGTERM)?;
+    }
+    server.wait()?;
+    ensure!(output.status.success(), "the client failed: {}", output.stderr.escape_ascii());
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// How many operations at `rate` fill `duration`.
+pub(crate) fn iterations(rate: f64, duration: Duration) -> u64 {
+    (rate * duration.as_secs_f64()).max(100.0) as u64
+}
