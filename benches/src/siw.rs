@@ -102,9 +102,7 @@ fn perftest(plan: Plan, duration: Duration) -> Result<f64> {
         // A short counted run would be mostly warm-up. This leaves out a second at each end.
         false => format!("-t {depth} -f 1 -D {}", 2.0 + duration.as_secs_f64().ceil()),
     };
-    let line = |port| {
-        format!("{} -R -F -d siw0 -s {size} {options} -p {port}", program(plan))
-    };
+    let line = |port| format!("{} -R -F -d siw0 -s {size} {options} -p {port}", program(plan));
     let attempt = || pair(line, |port| format!("{} {}", line(port), GUEST.server));
     // perftest connects twice, and its client can be there before its server listens again.
     let output = (1..8).fold(attempt(), |output, _| output.or_else(|_| attempt()))?;

@@ -22,8 +22,8 @@ use crate::{
 /// [`CompletionQueue`], and the send queue and the receive queue each complete in posting order.
 ///
 /// A lone post leaves at once. While the application has many operations in flight, its posts
-/// gather and leave in one system call when it next finds the queue empty, or after a millisecond
-/// or two at most. [`flush`](Self::flush) sends them now.
+/// gather and leave in one system call when it next finds the queue empty, or when the helper
+/// thread takes over, within 5 ms. [`flush`](Self::flush) sends them now.
 ///
 /// Dropping the connection [shuts it down](Self::shutdown) in the background. Call
 /// [`close`](Self::close) before the process exits, or what is still on its way may be lost.

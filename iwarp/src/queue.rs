@@ -9,7 +9,7 @@ use crate::{
 
 /// Where the operations of any number of connections complete, and what drives those connections.
 ///
-/// A thread that polls or waits here does the I/O itself. When none has for a millisecond or two, a
+/// A thread that polls or waits here does the I/O itself. When none has for 2 to 5 ms, a
 /// helper thread takes over, so that the peer's Reads and Writes are served while the application
 /// is busy or asleep. Queues share no lock, so one queue for each thread scales best.
 ///

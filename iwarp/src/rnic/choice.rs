@@ -13,7 +13,8 @@ use socket2::{Domain, Socket, Type};
 use super::{
     Acceptor,
     cm::Id,
-    device::{Driver, Rnic},
+    device::Rnic,
+    driver::Driver,
     ffi::Library,
     inventory,
     link::{Role, open},
@@ -96,7 +97,7 @@ pub(super) fn check(device: &Rnic, config: &Config) -> Result<(), Reason> {
     let shared = config.receive_queue.as_ref();
     first_setting([
         (!config.reconnect && !software, "a ban on reconnecting in revision 1"),
-        (shared.is_none() && config.receive_depth > limits.queue_depth, "so deep a receive queue"),
+        (shared.is_none() && config.receive_depth > device.max_receives, "so deep a receive queue"),
         (shared.is_some() && limits.shared_receives == 0, "a shared receive queue"),
         (
             shared.is_some_and(|it| it.depth() > limits.shared_receives),

@@ -1,20 +1,28 @@
-//! An open device: its limits, its driver's quirks and its asynchronous events.
+//! An open device: its limits and its asynchronous events.
 #![allow(unsafe_code)]
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     ffi::{CStr, c_int, c_uint},
     io,
     net::SocketAddr,
     os::fd::BorrowedFd,
+    ptr::{self, NonNull},
     sync::{Arc, OnceLock, Weak},
 };
 
 use mio::{Interest, Token};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{Limits, cm::Id, domain::MAX_PIECES, ffi::*, startup::MAX_PRIVATE_DATA};
+use super::{
+    Limits,
+    cm::Id,
+    domain::MAX_PIECES,
+    driver::{Driver, X722_RECEIVES, is_x722},
+    ffi::*,
+    startup::MAX_PRIVATE_DATA,
+};
 use crate::{
     Capabilities, Error, Reason,
     link::{DEVICE_KEY, KEY_BITS},
@@ -29,8 +37,11 @@ pub(super) struct Rnic {
     pub(super) driver: Driver,
     pub(super) limits: Limits,
     pub(super) capabilities: Capabilities,
-    /// By queue pair number: the first error event, if there has been one.
-    events: Mutex<HashMap<u32, Option<c_uint>>>,
+    /// The most receives on one connection.
+    pub(super) max_receives: usize,
+    /// By the address of each queue pair.
+    errors: Mutex<HashMap<usize, FirstError>>,
+    turnover: Mutex<()>,
     failure: OnceLock<Error>,
     /// Readable for good once there is a `failure`, so that every completion queue hears of it.
     alarm: EventFd,
@@ -38,22 +49,13 @@ pub(super) struct Rnic {
     keeper: Id,
 }
 
-/// The drivers whose behaviour differs in ways that no query reveals.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Driver {
-    Siw,
-    Cxgb4,
-    Irdma,
-    Other,
-}
-
 static OPEN: Mutex<Vec<Weak<Rnic>>> = Mutex::new(Vec::new());
 
 const EVENTS: Token = Token(DEVICE_KEY);
 const ALARM: Token = Token(DEVICE_KEY + KEY_BITS + 1);
 
-/// The PCI device numbers of Intel's X722, which has no immediate data.
-const X722: std::ops::RangeInclusive<u32> = 0x37c0..=0x37ff;
+/// Where the first error event of a queue pair is kept.
+pub(super) type FirstError = Arc<OnceLock<c_uint>>;
 
 impl Rnic {
     /// The device that `id` is bound to, at `address`.
@@ -104,19 +106,32 @@ impl Rnic {
         self.failure.get().cloned()
     }
 
+    /// Whether the kernel has taken the device away, and with it all access to memory.
+    pub(super) fn is_gone(&self) -> bool {
+        // SAFETY: the context is open.
+        unsafe { (self.library.ibv_query_device)(self.context(), &mut Default::default()) != 0 }
+    }
+
+    /// To be held while a queue pair is made or destroyed. cxgb4 frees the number of one before it
+    /// forgets it, and would forget a new one that had taken the number meanwhile.
+    pub(super) fn lock_turnover(&self) -> Option<MutexGuard<'_, ()>> {
+        (self.driver == Driver::Cxgb4).then(|| self.turnover.lock())
+    }
+
     /// Starts to keep the error event of a queue pair.
-    pub(super) fn watch(&self, qp: u32) {
-        self.events.lock().insert(qp, None);
+    pub(super) fn watch(&self, qp: NonNull<ibv_qp>) -> FirstError {
+        let error = FirstError::default();
+        self.errors.lock().insert(qp.as_ptr().expose_provenance(), error.clone());
+        error
     }
 
-    pub(super) fn unwatch(&self, qp: u32) {
-        self.events.lock().remove(&qp);
-    }
-
-    /// The first error event of a queue pair, among all that have come by now.
-    pub(super) fn error_event(&self, qp: u32) -> Option<c_uint> {
-        self.take_events();
-        *self.events.lock().get(&qp)?
+    /// Ends that for one which is destroyed. Another may have its address already.
+    pub(super) fn unwatch(&self, qp: NonNull<ibv_qp>, error: &FirstError) {
+        if let Entry::Occupied(entry) = self.errors.lock().entry(qp.addr().get())
+            && Arc::ptr_eq(entry.get(), error)
+        {
+            entry.remove();
+        }
     }
 
     fn open(keeper: Id, name: Arc<str>) -> io::Result<Self> {
@@ -128,15 +143,12 @@ impl Rnic {
             by_result((library.ibv_query_device)(context, &mut it))?;
             (*context).ops
         };
-        let driver = match it.vendor_id {
-            0x62_6d74 => Driver::Siw,
-            0x1425 => Driver::Cxgb4,
-            0x8086 => Driver::Irdma,
-            _ => Driver::Other,
-        };
+        let driver = Driver::of(&it);
         let count = |value: c_int| usize::try_from(value).unwrap_or(0);
         let depth = |value: c_int| value.clamp(0, u8::MAX.into()) as u16;
-        let shared = it.max_srq > 0 && it.max_srq_sge > 0;
+        // cxgb4 can lose a shared receive when a connection is aborted, and then takes no more.
+        let shared = it.max_srq > 0 && it.max_srq_sge > 0 && driver != Driver::Cxgb4;
+        let queue_depth = count(it.max_qp_wr.min(it.max_cqe / 2));
         let pieces = if shared { it.max_sge.min(it.max_srq_sge) } else { it.max_sge };
         let device = Self {
             library,
@@ -145,7 +157,7 @@ impl Rnic {
             driver,
             limits: Limits {
                 connections: count(it.max_qp),
-                queue_depth: count(it.max_qp_wr.min(it.max_cqe / 2)),
+                queue_depth,
                 shared_receives: if shared { count(it.max_srq_wr.min(it.max_cqe / 2)) } else { 0 },
                 registrations: count(it.max_mr),
                 ird: depth(it.max_qp_rd_atom),
@@ -156,7 +168,7 @@ impl Rnic {
                 pauses_after_reply: false,
                 memory_watches: false,
                 atomics: it.atomic_cap != IBV_ATOMIC_NONE,
-                immediate_data: driver == Driver::Irdma && !X722.contains(&it.vendor_part_id),
+                immediate_data: driver == Driver::Irdma && !is_x722(&it),
                 chosen_offsets: false,
                 reports_invalidation: matches!(driver, Driver::Cxgb4 | Driver::Irdma),
                 reports_solicited: false,
@@ -167,7 +179,9 @@ impl Rnic {
                 max_private_data: MAX_PRIVATE_DATA,
                 max_list: count(pieces).clamp(1, MAX_PIECES),
             },
-            events: Mutex::default(),
+            max_receives: if is_x722(&it) { X722_RECEIVES } else { queue_depth },
+            errors: Mutex::default(),
+            turnover: Mutex::default(),
             failure: OnceLock::new(),
             alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             keeper,
@@ -181,18 +195,16 @@ impl Rnic {
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
     }
 
-    fn take_events(&self) {
+    /// Acts on all the asynchronous events that have come by now.
+    pub(super) fn take_events(&self) {
         // Held throughout, so that a caller who finds no event also finds what another has taken.
-        let mut events = self.events.lock();
+        let errors = self.errors.lock();
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open.
         while unsafe { (self.library.ibv_get_async_event)(self.context(), &mut event) } == 0 {
             match event.event_type {
                 kind @ (IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR) => {
-                    // SAFETY: a queue pair cannot be destroyed until its event is acknowledged.
-                    if let Some(first) = events.get_mut(unsafe { &(*event.qp).qp_num }) {
-                        first.get_or_insert(kind);
-                    }
+                    _ = errors.get(&event.qp.addr()).map(|first| first.set(kind));
                 }
                 // Queues are made too large to overflow, so their errors are the device's too.
                 kind @ (IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR) => {
@@ -204,9 +216,23 @@ impl Rnic {
                 }
                 _ => {}
             }
-            // SAFETY: it was just taken.
+            if self.driver == Driver::Cxgb4 {
+                attribute(&mut event, errors.keys().copied());
+            }
+            // SAFETY: it was just taken, and what it names cannot be destroyed before this.
             unsafe { (self.library.ibv_ack_async_event)(&mut event) };
         }
+    }
+}
+
+/// cxgb4 raises some fatal events of the device on a queue pair, whose destruction then waits for
+/// the acknowledgement. libibverbs keeps only 32 bits of its address, and would acknowledge nothing.
+fn attribute(event: &mut ibv_async_event, mut queue_pairs: impl Iterator<Item = usize>) {
+    let kept = event.qp.addr().to_ne_bytes();
+    if event.event_type == IBV_EVENT_DEVICE_FATAL
+        && let Some(qp) = queue_pairs.find(|&qp| kept.starts_with(&(qp as u32).to_ne_bytes()))
+    {
+        (event.event_type, event.qp) = (IBV_EVENT_QP_FATAL, ptr::with_exposed_provenance_mut(qp));
     }
 }
 
@@ -217,4 +243,24 @@ pub(crate) fn is_device_failure(event: &mio::event::Event) -> bool {
         open.iter().for_each(|device| device.take_events());
     }
     event.token() == ALARM
+}
+
+#[cfg(all(test, target_endian = "little", target_pointer_width = "64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fatal_event_on_a_queue_pair_is_acknowledged_there() {
+        let queue_pairs = [0x7f00_1111_1110, 0x7f00_2222_2220];
+        // The upper half is left from the event before.
+        for (element, expected) in [
+            (0x5500_2222_2220, (IBV_EVENT_QP_FATAL, queue_pairs[1])),
+            (0x7f00_0000_0000, (IBV_EVENT_DEVICE_FATAL, 0x7f00_0000_0000)),
+        ] {
+            let qp = ptr::without_provenance_mut(element);
+            let mut event = ibv_async_event { qp, event_type: IBV_EVENT_DEVICE_FATAL };
+            attribute(&mut event, queue_pairs.into_iter());
+            assert_eq!((event.event_type, event.qp.addr()), expected);
+        }
+    }
 }

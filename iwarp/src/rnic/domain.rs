@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{
-    device::{Driver, Rnic},
+    device::Rnic,
+    driver::Driver,
     ffi::*,
     sends::flag,
     verbs::{Mr, Pd},
@@ -82,10 +83,11 @@ impl Domain {
     /// The room of a receive.
     #[inline]
     pub(super) fn receive(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
-        match self.in_place(memory, true, out)? {
-            true => Ok(()),
-            false => self.room(memory.len(), out),
+        if !self.in_place(memory, true, out)? {
+            self.room(memory.len(), out)?;
         }
+        out.fit_receive(self.pd.device.driver);
+        Ok(())
     }
 
     /// Room of the library's own.
@@ -129,11 +131,9 @@ impl Domain {
         Ok(())
     }
 
-    /// No bytes. siw wants a piece even so, and does not look at its key. Cards would.
+    /// No bytes.
     pub(super) fn nothing(&self, out: &mut Pieces) {
-        if self.pd.device.driver == Driver::Siw {
-            out.push(ibv_sge { addr: 0, length: 0, lkey: 1 });
-        }
+        out.list.extend(self.pd.device.driver.empty_piece(false));
     }
 
     /// # Safety
@@ -251,6 +251,22 @@ impl Pieces {
         self.list.push(piece);
     }
 
+    /// Makes the list safe for `driver` to receive into. It may have more room than any message needs.
+    #[inline]
+    fn fit_receive(&mut self, driver: Driver) {
+        let mut left = driver.max_len();
+        let mut count = 0;
+        for piece in &mut self.list {
+            piece.length = piece.length.min(left);
+            left -= piece.length;
+            count += usize::from(piece.length > 0);
+        }
+        self.list.truncate(count);
+        if count == 0 {
+            self.list.extend(driver.empty_piece(true));
+        }
+    }
+
     /// Whether it must be kept until the operation ends.
     #[inline]
     pub(super) fn holds_memory(&self) -> bool {
@@ -317,5 +333,29 @@ pub(super) fn starved(action: &str, cause: io::Error) -> Error {
             )
         }
         _ => Error::io(action, cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_receive_fits_its_driver() {
+        const GIB: u32 = 1 << 30;
+        for (driver, given, fitted) in [
+            (Driver::Irdma, &[][..], &[0][..]),
+            (Driver::Siw, &[0], &[0]),
+            (Driver::Cxgb4, &[], &[]),
+            (Driver::Irdma, &[5, 7], &[5, 7]),
+            (Driver::Irdma, &[2 * GIB], &[2 * GIB - 1]),
+            (Driver::Irdma, &[GIB, GIB, GIB], &[GIB, GIB - 1]),
+            (Driver::Cxgb4, &[3 * GIB, 2 * GIB], &[3 * GIB, GIB - 1]),
+        ] {
+            let mut pieces = Pieces::default();
+            given.iter().for_each(|&length| pieces.push(ibv_sge { addr: 8, length, lkey: 9 }));
+            pieces.fit_receive(driver);
+            assert!(pieces.list.iter().map(|it| &it.length).eq(fitted), "{driver:?} {given:?}");
+        }
     }
 }

@@ -15,17 +15,19 @@ impl RnicLink {
         let Some(Wire { qp, domain }) = &self.wire else {
             return;
         };
-        let (device, number) = (domain.pd.device.clone(), qp.number());
+        let device = domain.pd.device.clone();
         if self.error.is_some() && !self.stopped && self.phase.is_connected() {
             qp.terminate();
         }
         qp.stop();
-        while self.poll(cx) > 0 {}
+        // irdma reports an empty queue as it skips the flush entry of each of its two work queues.
+        while (0..3).any(|_| self.poll(cx) > 0) {}
         let unfinished = (self.sends.len() > 0).then(|| match self.sends.has_requests() {
             true => Error::Cut(Wait::Response),
             false => failure::lost(self.startup.peer, std::io::ErrorKind::BrokenPipe.into()),
         });
-        let reported = device.error_event(number).map(|event| failure::of_event(event, &device));
+        let event = self.wire.as_ref().and_then(|wire| wire.qp.error_event());
+        let reported = event.map(|event| failure::of_event(event, &device));
         self.error = self.error.take().or(device.failure()).or(reported).or(cause).or(unfinished);
         (self.phase, self.deadline) = (Phase::Over, None);
         if let Some(wire) = self.wire.take() {

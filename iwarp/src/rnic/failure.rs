@@ -6,10 +6,7 @@ use std::{ffi::c_uint, io, net::SocketAddr, sync::Arc};
 
 use iwarp_rdmap::ddp;
 
-use super::{
-    device::{Driver, Rnic},
-    ffi::*,
-};
+use super::{device::Rnic, driver::Driver, ffi::*};
 use crate::{Error, Fault, Terminate, TerminateCode};
 
 /// The code for "unspecified", under either of RDMAP's error types (RFC 5040 section 4.8).

@@ -45,7 +45,7 @@ pub enum DeviceKind {
 pub struct Limits {
     /// Queue pairs.
     pub connections: usize,
-    /// Operations in one send or receive queue.
+    /// Operations in one send or receive queue, as the device reports it.
     pub queue_depth: usize,
     /// Receives in a [`ReceiveQueue`](crate::ReceiveQueue): zero if it has none.
     pub shared_receives: usize,

@@ -1,6 +1,6 @@
-//! Connections that have failed during startup, and that the kernel will not yet let go of.
+//! Connections that have failed during startup or a close, and that the kernel will not yet let go of.
 //!
-//! Until the driver reports how startup ended, destroying the queue pair or the identifier blocks,
+//! Until the driver reports how that ended, destroying the queue pair or the identifier blocks,
 //! and no signal ends that. A siw responder that waits for an RTR has no timer, so its peer decides.
 
 use std::{mem::ManuallyDrop, net::IpAddr, os::fd::AsFd, thread};
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::{
     SharedReceives,
+    driver::Driver,
     link::{RnicLink, Wire},
     receives::Receives,
     regions::Regions,
@@ -43,18 +44,23 @@ pub(super) fn admits(peer: IpAddr) -> bool {
 }
 
 impl RnicLink {
-    /// Whether a failed connection must wait for the driver's word on startup. Until then the kernel
+    /// Whether a failed connection must wait for the driver's word. Until then the kernel
     /// blocks an attempt to destroy it, and its connection manager cannot take a close.
     pub(super) fn must_linger(&mut self) -> bool {
         let startup = &mut self.startup;
         match (&self.wire, &self.phase) {
             (Some(wire), Phase::Connecting) => {
-                if !std::mem::replace(&mut startup.withdrawn, true) {
+                // Stopped now, irdma would take a late Reply and then never let the queue pair go.
+                let stoppable = wire.domain.pd.device.driver != Driver::Irdma;
+                if stoppable && !std::mem::replace(&mut startup.withdrawn, true) {
                     wire.qp.stop();
                 }
             }
             (Some(_), Phase::Accepting) => {
                 (startup.debt).get_or_insert_with(|| Debt::new(startup.peer.ip()));
+            }
+            // It cannot be stopped in mid-close, and waits a minute for the peer.
+            (Some(wire), Phase::Disconnecting) if wire.domain.pd.device.driver == Driver::Cxgb4 => {
             }
             _ => return false,
         }
@@ -83,7 +89,7 @@ impl Drop for RnicLink {
                 .name("iwarp-linger".into())
                 .spawn(move || ManuallyDrop::into_inner(remains).outwait());
             if let Err(error) = spawned {
-                tracing::error!(%error, "leaked a connection that was still starting");
+                tracing::error!(%error, "leaked a connection that its driver still held");
             }
         }
     }

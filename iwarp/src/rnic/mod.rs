@@ -7,6 +7,7 @@ mod choice;
 mod cm;
 mod device;
 mod domain;
+mod driver;
 mod ending;
 mod failure;
 mod ffi;

@@ -13,8 +13,8 @@ use iwarp_rdmap::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    device::Driver,
     domain::Domain,
+    driver::Driver,
     ffi::*,
     sends::{flag, require},
     verbs::Mr,

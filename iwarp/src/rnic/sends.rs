@@ -10,8 +10,9 @@ use arrayvec::ArrayVec;
 use iwarp_rdmap::{self as rdmap, Operation, wire::Address};
 
 use super::{
-    device::{Driver, Rnic},
+    device::Rnic,
     domain::{Domain, Pieces, piece},
+    driver::Driver,
     ffi::*,
     link::Wire,
     regions::Regions,
@@ -239,9 +240,12 @@ fn locate(
     out: &mut Pieces,
 ) -> Result<()> {
     let (memory, domain) = (&work.buffer, &mut wire.domain);
-    let len = u32::try_from(memory.len()).map_err(|_| Refusal::TooLong)?;
-    let fits =
-        |remote: Address, len: u32| remote.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
+    let len = match work.operation {
+        Operation::ReadInto { len, .. } => len,
+        _ => u32::try_from(memory.len()).map_err(|_| Refusal::TooLong)?,
+    };
+    require(len <= domain.pd.device.driver.max_len(), "messages of 2 GiB or more")?;
+    let fits = |remote: Address| remote.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
     match work.operation {
         Operation::Send { invalidate: None, .. } => {
             payload(memory, domain, wire.qp.max_inline, out)?
@@ -249,17 +253,17 @@ fn locate(
         // siw fails a Send with Invalidate that is inline.
         Operation::Send { .. } => domain.source(memory, out)?,
         Operation::Write(to) => {
-            fits(to, len)?;
+            fits(to)?;
             payload(memory, domain, wire.qp.max_inline, out)?;
         }
         Operation::Read(from) => {
-            fits(from, len)?;
+            fits(from)?;
             // SAFETY: an entry's pieces are finished or dropped first.
             unsafe { domain.read_sink(memory, out) }?;
         }
         Operation::ReadInto { len: 0, .. } => domain.nothing(out),
-        Operation::ReadInto { source, sink, len } => {
-            fits(source, len)?;
+        Operation::ReadInto { source, sink, .. } => {
+            fits(source)?;
             out.push(regions.sink(sink, len).map_err(Refusal::Sink)?);
         }
         Operation::Atomic(_, atomic) => {
@@ -281,7 +285,7 @@ fn locate(
     Ok(())
 }
 
-/// A short payload is copied by the post and needs no registration. irdma copies only one piece.
+/// A short payload is copied by the post and needs no registration.
 #[inline(always)]
 fn payload(
     memory: &Memory,

@@ -12,7 +12,8 @@ use iwarp_rdmap::mpa::FrameKind;
 
 use super::{
     cm::{Event, Terms},
-    device::{Driver, Rnic},
+    device::Rnic,
+    driver::Driver,
     failure::lost,
     ffi::*,
     linger::Debt,
@@ -129,7 +130,7 @@ impl Startup {
         })
     }
 
-    /// Lowers ORD to the peer's IRD. The drivers raise IRD to the peer's ORD themselves.
+    /// Lowers ORD to the peer's IRD. siw and cxgb4 raise IRD to the peer's ORD themselves.
     fn heed_peer(&mut self) {
         if let Some(peer) = self.peer_frame.as_ref().and_then(|frame| frame.enhanced) {
             self.limits.1 = self.limits.1.min(peer.ird);

@@ -11,9 +11,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::libc::{EBUSY, EIO, ENODEV};
+use nix::libc::{EBUSY, EIO, ETIMEDOUT};
 
-use super::{cm::Id, device::Rnic, ffi::*};
+use super::{
+    cm::Id,
+    device::{FirstError, Rnic},
+    ffi::*,
+};
 
 /// A protection domain.
 pub(super) struct Pd {
@@ -36,6 +40,8 @@ pub(super) struct Cq {
     channel: NonNull<ibv_comp_channel>,
     /// The last batch. It is kept here so that an empty poll has nothing to initialise.
     pub(super) polled: [ibv_wc; POLL_BATCH],
+    /// A poll has failed.
+    broken: bool,
     device: Arc<Rnic>,
 }
 
@@ -51,6 +57,7 @@ pub(super) struct Qp {
     pub(super) max_inline: usize,
     pub(super) id: Id,
     pub(super) cq: Cq,
+    error: FirstError,
     _srq: Option<Arc<Srq>>,
     pd: Arc<Pd>,
 }
@@ -112,7 +119,7 @@ impl Drop for Pd {
 impl Drop for Mr {
     fn drop(&mut self) {
         // SAFETY: it is live until the call succeeds.
-        require_released("a registration", || unsafe {
+        require_released(&self.pd.device, "a registration", || unsafe {
             (self.pd.device.library.ibv_dereg_mr)(self.raw.as_ptr())
         });
     }
@@ -127,6 +134,7 @@ impl Cq {
             raw: ptr::null_mut(),
             channel,
             polled: Default::default(),
+            broken: false,
             device: device.clone(),
         };
         set_nonblocking(cq.as_fd())?;
@@ -142,9 +150,14 @@ impl Cq {
     /// Takes the next completions into `polled`, and gives their number.
     #[inline]
     pub(super) fn poll(&mut self) -> io::Result<usize> {
+        // A failed poll may have swallowed completions, and later ones would be taken for those.
+        if self.broken {
+            return Ok(0);
+        }
         let room = self.polled.as_mut_ptr();
         // SAFETY: the queue is live, and there is room for that many.
         let count = unsafe { (self.device.ops.poll_cq)(self.raw, POLL_BATCH as c_int, room) };
+        self.broken = count < 0;
         usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(EIO))
     }
 
@@ -217,7 +230,7 @@ impl Srq {
 impl Drop for Srq {
     fn drop(&mut self) {
         // SAFETY: its queue pairs hold it, and so have gone.
-        require_released("a shared receive queue", || unsafe {
+        require_released(&self.pd.device, "a shared receive queue", || unsafe {
             (self.pd.device.library.ibv_destroy_srq)(self.raw.as_ptr())
         });
     }
@@ -253,17 +266,18 @@ impl Qp {
             .map(|()| max_inline_data as usize)
         };
         let [most, less, none] = INLINE_SIZES;
+        let _turnover = pd.device.lock_turnover();
         let max_inline = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
         // SAFETY: the identifier is live.
         let raw = created(unsafe { (*id.as_ptr()).qp })?;
-        let qp = Self { raw, max_inline, id, cq, _srq: srq, pd: pd.clone() };
-        pd.device.watch(qp.number());
-        Ok(qp)
+        let error = pd.device.watch(raw);
+        Ok(Self { raw, max_inline, id, cq, error, _srq: srq, pd: pd.clone() })
     }
 
-    pub(super) fn number(&self) -> u32 {
-        // SAFETY: it is live.
-        unsafe { (*self.raw.as_ptr()).qp_num }
+    /// Its first error event, among all that have come by now.
+    pub(super) fn error_event(&self) -> Option<c_uint> {
+        self.pd.device.take_events();
+        self.error.get().copied()
     }
 
     /// Posts `list`, which is not empty, with one call. After an error, any part may be posted.
@@ -315,58 +329,69 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        self.pd.device.unwatch(self.number());
+        let _turnover = self.pd.device.lock_turnover();
         // SAFETY: this is what `rdma_destroy_qp` does, but that hides the result.
-        require_released("a queue pair", || unsafe {
+        require_released(&self.pd.device, "a queue pair", || unsafe {
             (*self.id.as_ptr()).qp = ptr::null_mut();
             (self.id.library().ibv_destroy_qp)(self.raw.as_ptr())
         });
+        self.pd.device.unwatch(self.raw, &self.error);
     }
 }
 
 /// Memory is about to go back to safe code, so there is no way on if the device may still write it.
-fn require_released(what: &str, destroy: impl FnMut() -> c_int) {
-    if let Err(error) = release(destroy, RESET_TIME) {
+fn require_released(device: &Rnic, what: &str, destroy: impl FnMut() -> c_int) {
+    if let Err(error) = release(destroy, || device.is_gone(), RESET_TIME) {
         eprintln!("iwarp: the RDMA device will not release {what}: {error}");
         std::process::abort();
     }
 }
 
-/// Calls `destroy` until the device has let go, as one that has been removed or reset has. irdma is
-/// busy from the start of a reset until the kernel has taken the device away.
-fn release(mut destroy: impl FnMut() -> c_int, patience: Duration) -> io::Result<()> {
+/// Calls `destroy` until the device has let go, as one that `is_gone` has. irdma times out as a reset
+/// begins, and is busy until the kernel has taken the device away.
+fn release(
+    mut destroy: impl FnMut() -> c_int,
+    is_gone: impl Fn() -> bool,
+    patience: Duration,
+) -> io::Result<()> {
     let mut first_refusal = None;
     while let Err(error) = by_result(destroy()) {
-        match error.raw_os_error() {
-            Some(EIO | ENODEV) => break,
-            Some(EBUSY) if first_refusal.get_or_insert_with(Instant::now).elapsed() < patience => {
-                thread::sleep(RESET_POLL);
-            }
-            _ => return Err(error),
+        // No code proves it: a live irdma gives EIO for a command that failed.
+        if is_gone() {
+            break;
         }
+        let passing = matches!(error.raw_os_error(), Some(EBUSY | ETIMEDOUT | EIO));
+        if !passing || first_refusal.get_or_insert_with(Instant::now).elapsed() >= patience {
+            return Err(error);
+        }
+        thread::sleep(RESET_POLL);
     }
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use nix::libc::EINVAL;
+    use std::cell::RefCell;
+
+    use nix::libc::{EINVAL, ENODEV};
 
     use super::*;
 
     #[test]
     fn a_release_waits_out_a_reset() {
         for end in [0, EIO, ENODEV] {
-            let mut results = [EBUSY, EBUSY, end].into_iter();
-            release(|| results.next().unwrap(), RESET_TIME).unwrap();
-            assert_eq!(results.next(), None);
+            let results = RefCell::new([ETIMEDOUT, EBUSY, end].into_iter());
+            let is_gone = || end != 0 && results.borrow().len() == 0;
+            release(|| results.borrow_mut().next().unwrap(), is_gone, RESET_TIME).unwrap();
+            assert_eq!(results.borrow().len(), 0);
         }
     }
 
     #[test]
     fn a_release_fails_if_a_live_device_refuses() {
-        for (result, patience) in [(EBUSY, RESET_POLL), (EINVAL, Duration::MAX)] {
-            let error = release(|| result, patience).unwrap_err();
+        for (result, patience) in [(EBUSY, RESET_POLL), (EIO, RESET_POLL), (EINVAL, Duration::MAX)]
+        {
+            let error = release(|| result, || false, patience).unwrap_err();
             assert_eq!(error.raw_os_error(), Some(result));
         }
     }
