@@ -50,7 +50,7 @@ macro_rules! each_case {
                 a_close_delivers_all_that_was_posted a_drop_closes one_half_outlives_the_other
                 an_abort_returns_all_memory a_terminate_reaches_the_peer a_long_message_fails_its_receive;
             styles:
-                blocking polling polling_then_blocking in_a_mio_loop on_tokio;
+                blocking polling polling_then_blocking polling_sees_a_close in_a_mio_loop on_tokio;
         }
     };
 }

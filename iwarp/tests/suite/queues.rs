@@ -82,8 +82,9 @@ pub(crate) fn a_failure_harms_no_neighbour(setup: &Setup) -> Verdict {
 pub(crate) fn a_sleeping_application_is_served(setup: &Setup) -> Verdict {
     let (a, b) = setup.pair();
     let region = b.region(vec![0; 1000]);
-    // The responder's application last looked by spinning, and now does not look at all.
-    assert!(b.queue.poll().is_none());
+    // The responder's application has spun for long enough to renew its lease, and now does not
+    // look at all.
+    assert!((0..20_000).all(|_| b.queue.poll().is_none()));
     a.write(1, pattern(1000, 1), region.remote()).unwrap();
     a.read(2, Buffer::zeroed(1000), region.remote()).unwrap();
     a.done(1);

@@ -98,6 +98,22 @@ pub(crate) fn polling_then_blocking(setup: &Setup) -> Verdict {
     })
 }
 
+/// With no receive to flush, a device tells of the close only through its descriptor.
+pub(crate) fn polling_sees_a_close(setup: &Setup) -> Verdict {
+    let (near, deadline) = (bare_queue(), Instant::now() + PATIENCE);
+    let (outgoing, listener) = setup.outgoing(&near, &setup.configs());
+    let responder = thread::spawn(move || accept(&listener).accept(&queue(), &[]).unwrap());
+    let (a, b) = (End::new(outgoing.connect(&[]).unwrap(), &near), responder.join().unwrap());
+    a.confirm();
+    a.watch(1, iwarp::Event::Closed);
+    assert!((0..1000).all(|_| near.poll().is_none()));
+    b.shutdown();
+    let closed =
+        std::iter::repeat_with(|| near.poll()).find(|it| it.is_some() || Instant::now() > deadline);
+    assert!(closed.flatten().is_some_and(|it| it.id == 1 && it.is_closed()));
+    Ok(())
+}
+
 pub(crate) fn in_a_mio_loop(setup: &Setup) -> Verdict {
     let (mut poll, mut events, mut queue) =
         (Poll::new().unwrap(), Events::with_capacity(4), bare_queue());

@@ -292,3 +292,30 @@ fn shared_receives_are_taken_one_for_each_message_that_needs_one() {
     assert_eq!(end.outcomes(), [(1, received(2)), (8, received(2))]);
     assert_eq!(*pool.lock().unwrap(), [9]);
 }
+
+#[test]
+fn batches_are_long_only_while_tcp_keeps_up() {
+    const KIB: usize = 1024;
+    let mut end = established(Config::default());
+    end.conn.set_emss(32 * KIB);
+    end.post(1, Operation::Write(REMOTE), vec![0; 12 * KIB * KIB]);
+    // Each offer in whole units of 256 KiB, and whether more was said to follow.
+    let mut scratch = iwarp_rdmap::Scratch::default();
+    let mut offer = |room: usize| {
+        let mut offered = (0, false);
+        end.conn.poll_transmit(&mut scratch, |slices, more| {
+            let len: usize = slices.iter().map(|slice| slice.len()).sum();
+            offered = (len / (256 * KIB), more);
+            len.min(room)
+        });
+        offered
+    };
+    assert_eq!([(); 32].map(|()| offer(usize::MAX)), [(1, true); 32]);
+    assert_eq!(offer(usize::MAX), (4, true));
+    assert_eq!(offer(1), (4, true));
+    // What TCP left, and then short batches to the end.
+    assert_eq!(offer(usize::MAX), (3, true));
+    assert_eq!([(); 8].map(|()| offer(usize::MAX)), [(1, true); 8]);
+    assert_eq!(offer(usize::MAX), (0, false));
+    assert!(!end.conn.wants_transmit());
+}
