@@ -47,7 +47,8 @@ pub struct Replied(Connection);
 
 impl Outgoing {
     /// Prepares a connection. A host name is resolved here, which blocks; its addresses are later
-    /// tried in order, but a device tries only one.
+    /// tried in order, each for its share of the [startup timeout](Config::startup_timeout) or for a
+    /// second if that is longer. A device tries only one.
     pub fn new(
         address: impl ToSocketAddrs,
         queue: &CompletionQueue,

@@ -54,6 +54,31 @@ fn addresses_are_tried_in_order() {
 }
 
 #[test]
+fn a_silent_address_leaves_time_for_the_next() {
+    isolate!();
+    // With its backlog full, the kernel drops each further SYN.
+    let full = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    full.bind(&ANY_PORT.parse::<SocketAddr>().unwrap().into()).unwrap();
+    full.listen(0).unwrap();
+    let silent = full.local_addr().unwrap().as_socket().unwrap();
+    let _waiting = TcpStream::connect(silent).unwrap();
+
+    // So many addresses make each one's share short, and leave the whole as patient as ever.
+    let (listener, address) = tcp_listener();
+    let mut addresses = [address; 600];
+    addresses[0] = silent;
+    let queue = CompletionQueue::new().unwrap();
+    let connection = Outgoing::new(&addresses[..], &queue, &patient()).unwrap().start(b"").unwrap();
+    let _peer = thread::spawn(move || {
+        let mut peer = accept_peer(&listener);
+        peer.respond(peer::reply_to).unwrap();
+        peer
+    });
+    connection.established(PATIENCE).unwrap();
+    assert_eq!(connection.peer_addr(), address);
+}
+
+#[test]
 fn a_dropped_request_is_sent_once_more_in_revision_1() {
     isolate!();
     let (listener, address) = tcp_listener();

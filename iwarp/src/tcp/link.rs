@@ -194,6 +194,9 @@ impl Link for TcpLink {
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
         self.core.handle_timeout(now, &mut cx.tcp.scratch);
+        if self.core.error().is_none() && self.dial_deadline().is_some_and(|end| end <= now) {
+            self.redial(cx);
+        }
         self.flush(cx);
     }
 
@@ -228,12 +231,16 @@ impl Link for TcpLink {
             // Closing alone would leave it registered if a forked child still shared it.
             self.stream.take().inspect(|stream| stream.deregister(cx.io));
         }
+        let deadline = self.core.poll_timeout(|| cx.io.now());
         Status {
             state,
             busy: self.is_busy(),
             starved: self.core.is_starved(),
             finished,
-            deadline: self.core.poll_timeout(|| cx.io.now()),
+            deadline: match self.dial_deadline() {
+                Some(end) => deadline.map(|deadline| deadline.min(end)),
+                None => deadline,
+            },
         }
     }
 
