@@ -52,6 +52,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
     let Plan { size, depth, latency, .. } = plan;
     let output = pair(
+        false,
         |port| format!("{UCX} -p {port}"),
         |port| {
             format!(
@@ -67,8 +68,11 @@ fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
 /// Round trips a second.
 fn libfabric(iterations: u64) -> Result<f64> {
     let common = format!("FI_TCP_IFACE=lo fi_pingpong -p tcp -e msg -S 64 -I {iterations}");
-    let output =
-        pair(|port| format!("{common} -B {port}"), |port| format!("{common} -P {port} 127.0.0.1"))?;
+    let output = pair(
+        false,
+        |port| format!("{common} -B {port}"),
+        |port| format!("{common} -P {port} 127.0.0.1"),
+    )?;
     // The last column but one is the microseconds for half a round trip.
     let half: f64 =
         output.split_whitespace().nth_back(1).unwrap_or_default().parse().context(output)?;

@@ -14,15 +14,17 @@ use nix::{
     unistd::Pid,
 };
 
-/// Runs a server and a client, pinned as ours are, and gives what the client printed. Each gets its
-/// command line for a port.
+/// Runs a server and a client, pinned as ours are unless `swapped`, and gives what the client printed.
+/// Each gets its command line for a port.
 pub(crate) fn pair(
+    swapped: bool,
     server: impl Fn(u16) -> String,
     client: impl Fn(u16) -> String,
 ) -> Result<String> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let command = |end: usize, line: String| -> Result<Command> {
-        let core = cores()[end].context("two cores are needed")?.id.to_string();
+        let core =
+            cores()[end ^ usize::from(swapped)].context("two cores are needed")?.id.to_string();
         let mut command = Command::new("taskset");
         command.args(["-c", &core, "timeout", "60", "env"]).args(line.split(' '));
         Ok(command)

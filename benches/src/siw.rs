@@ -79,11 +79,14 @@ fn compare<'a>(
             continue;
         }
         let run = Run { network: &GUEST, config: Config::default().backend(backend), ..run };
+        // siw sends on a kernel thread, which gets half a core if the spinning client is on its core.
+        let trial = |swapped| perftest(run.plan, swapped, bench.duration);
+        let swapped = trial(true)? > trial(false)?;
         bench.compare(
             (name, &format!("`{} -R`", program(run.plan))),
             (Unit::PerSecond, Goal::AtLeast(goal)),
             |time| run.typical_rate(time * SLOWNESS),
-            |time| perftest(run.plan, time * SLOWNESS),
+            |time| perftest(run.plan, swapped, time * SLOWNESS),
         )?;
     }
     Ok(())
@@ -94,7 +97,7 @@ fn program(plan: Plan) -> &'static str {
 }
 
 /// Operations a second, or round trips a second at their median time.
-fn perftest(plan: Plan, duration: Duration) -> Result<f64> {
+fn perftest(plan: Plan, swapped: bool, duration: Duration) -> Result<f64> {
     let Plan { size, depth, latency, .. } = plan;
     let options = match latency {
         // Only a counted run reports a median.
@@ -103,7 +106,7 @@ fn perftest(plan: Plan, duration: Duration) -> Result<f64> {
         false => format!("-t {depth} -f 1 -D {}", 2.0 + duration.as_secs_f64().ceil()),
     };
     let line = |port| format!("{} -R -F -d siw0 -s {size} {options} -p {port}", program(plan));
-    let attempt = || pair(line, |port| format!("{} {}", line(port), GUEST.server));
+    let attempt = || pair(swapped, line, |port| format!("{} {}", line(port), GUEST.server));
     // perftest connects twice, and its client can be there before its server listens again.
     let output = (1..8).fold(attempt(), |output, _| output.or_else(|_| attempt()))?;
     let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
