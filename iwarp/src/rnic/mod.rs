@@ -14,6 +14,7 @@ mod ffi;
 mod inventory;
 mod linger;
 mod link;
+mod polling;
 mod receives;
 mod regions;
 mod sends;
