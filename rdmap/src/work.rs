@@ -130,6 +130,12 @@ impl<B> Work<B> {
         Self { id, operation, buffer, fence: false, signalled: true }
     }
 
+    /// Whether its fence or `ord` holds it back while so many Reads and atomics are `unanswered`.
+    #[inline]
+    pub fn must_wait(&self, unanswered: usize, ord: usize) -> bool {
+        self.fence && unanswered > 0 || self.operation.is_request() && unanswered >= ord
+    }
+
     #[inline]
     pub(crate) fn complete(&mut self, outcome: Outcome) -> Completion<&mut B> {
         let Self { id, operation, signalled, .. } = *self;

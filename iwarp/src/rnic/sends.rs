@@ -206,8 +206,7 @@ impl Progress {
     /// Whether the device may be given `work` next.
     #[inline]
     fn admits(&self, work: &rdmap::Work<Memory>, ord: usize) -> bool {
-        let fenced = work.fence && self.requests > 0;
-        self.room > 0 && !fenced && !(work.operation.is_request() && self.requests >= ord)
+        self.room > 0 && !work.must_wait(self.requests, ord)
     }
 
     /// The request for `work`, which is the next to go. With `signal`, it completes whatever `work` says.

@@ -59,8 +59,7 @@ impl Progress {
     /// Whether `work` must wait for a response before it starts.
     #[inline]
     pub(super) fn blocks<B>(&self, work: &Work<B>, ord: usize) -> bool {
-        work.fence && !self.requests.is_empty()
-            || work.operation.is_request() && self.requests.len() >= ord
+        work.must_wait(self.requests.len(), ord)
     }
 }
 
