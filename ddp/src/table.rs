@@ -1,6 +1,6 @@
 //! The tagged buffers of one stream (RFC 5041 sections 5.1.1 and 7.1).
 
-use std::{fmt, ops::Range};
+use std::{collections::hash_map, fmt, ops::Range};
 
 use rustc_hash::FxHashMap;
 use siphasher::sip::SipHasher13;
@@ -53,10 +53,12 @@ impl<R: Region> Table<R> {
         access: Access,
     ) -> Result<Stag, R> {
         let len = region.view(<[u8]>::len);
-        if base.checked_add(len as u64).is_none() || self.entries.contains_key(&stag) {
+        let (Some(_), hash_map::Entry::Vacant(place)) =
+            (base.checked_add(len as u64), self.entries.entry(stag))
+        else {
             return Err(region);
-        }
-        self.entries.insert(stag, Entry { region, base, len, access: Some(access) });
+        };
+        place.insert(Entry { region, base, len, access: Some(access) });
         Ok(stag)
     }
 
