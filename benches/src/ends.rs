@@ -23,7 +23,8 @@ pub(crate) struct Network {
 pub(crate) const LOOPBACK: Network = Network { namespaces: None, server: Ipv4Addr::LOCALHOST };
 
 /// Within the lab's guest, on the address that its siw device has.
-pub(crate) const GUEST: Network = Network { namespaces: None, server: Ipv4Addr::new(192, 0, 2, 2) };
+pub(crate) const GUEST: Network =
+    Network { namespaces: None, server: iwarp_conformance::lab::GUEST };
 
 /// From the range kept for documentation, inside namespaces that have no other link.
 const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];

@@ -286,7 +286,7 @@ impl Pieces {
     /// Ends the device's access, and moves the first `len` bytes to `memory` if they went elsewhere.
     pub(super) fn finish(mut self, memory: &mut Memory, len: usize) {
         self.sink = None;
-        self.stand_in.inspect(|stand_in| Fill::default().place(memory, 0, &stand_in[..len]));
+        copy_back(self.stand_in.as_ref(), memory, len);
     }
 
     /// What an atomic fetched into [`Domain::room`].
@@ -300,6 +300,14 @@ impl Registry for Registrations {
     fn forget(&self, key: usize) {
         let registration = self.0.lock().remove(&key);
         drop(registration);
+    }
+}
+
+/// Moves the first `len` bytes to `memory`, if the device put them in a `stand_in`.
+#[inline]
+pub(super) fn copy_back(stand_in: Option<&Buffer>, memory: &mut Memory, len: usize) {
+    if let Some(stand_in) = stand_in {
+        Fill::default().place(memory, 0, &stand_in[..len]);
     }
 }
 

@@ -3,13 +3,12 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use iwarp_rdmap::ddp::Fill;
 use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{
     device::Rnic,
-    domain::{Domain, Pieces, starved},
+    domain::{Domain, Pieces, copy_back, starved},
     ffi::*,
     link::Wire,
     tag::Tag,
@@ -190,9 +189,7 @@ impl Receive {
             Some(_) => 0,
             None => self.memory.len().min(done.byte_len as usize),
         };
-        if let Some(stand_in) = &self.stand_in {
-            Fill::default().place(&mut self.memory, 0, &stand_in[..len]);
-        }
+        copy_back(self.stand_in.as_ref(), &mut self.memory, len);
         let received = Received {
             len: len as u32,
             // libibverbs does not say, and a needless wake-up is better than a missed one.
