@@ -1,6 +1,6 @@
 //! The command on the offload back end, in the guest of the siw lab.
 
-use iwarp_conformance::lab::{GUEST, Lab};
+use iwarp_conformance::lab::{GUEST, HOST, Lab};
 
 const IWARP: &str = env!("CARGO_BIN_EXE_iwarp");
 
@@ -27,6 +27,27 @@ fn stock_rping_pings_an_offloaded_server() {
     let client = lab.guest(format!("rping -c -a {GUEST} -p {port} -C 5 -V -v")).succeed();
     assert!(client.contains("ping data: rdma-ping-4: EFGH"), "{client}");
     assert!(server.succeed().contains("offloaded"));
+}
+
+/// A change of route stands in for a missed ARP answer: either way the next hop becomes known, and
+/// nothing tells the kernel's resolver.
+#[test]
+#[ignore = "needs the siw lab"]
+fn an_offloaded_client_finds_a_next_hop_that_came_unannounced() {
+    let (lab, server, nobody) = (Lab::enter(), "192.0.2.3", "192.0.2.99");
+    let port = lab.port();
+    lab.host(format!("ip address add {server}/32 dev lab0")).succeed();
+    let mut serving = lab.host(format!("{IWARP} ping -s -a {server} -p {port}"));
+    serving.await_port(port);
+    let output = lab.guest(format!(
+        "ip route replace {server} via {nobody}
+        {IWARP} ping -c -a {server} -p {port} --backend rnic -C 1 &
+        until ip neigh show {nobody} | grep -q .; do sleep 0.1; done
+        ip route replace {server} via {HOST}
+        wait $!"
+    ));
+    assert!(output.succeed().contains("offloaded"));
+    serving.succeed();
 }
 
 #[test]

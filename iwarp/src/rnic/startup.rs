@@ -34,6 +34,10 @@ pub(super) const MAX_PRIVATE_DATA: usize = 251;
 /// then.
 const GRACE: Duration = Duration::from_millis(250);
 
+/// The kernel can miss the ARP answer, and then looks again only when the time that it was given to
+/// resolve an address ends. So it gets this much at a time, until the startup timeout.
+const RESOLVE_STEP: Duration = Duration::from_millis(100);
+
 pub(super) enum Phase {
     Idle,
     /// The next hop is being found. The Request will carry this private data.
@@ -156,7 +160,7 @@ impl RnicLink {
             Step::Confirm => {}
             Step::Connect { private_data, .. } => {
                 self.phase = Phase::Resolving(Bytes::copy_from_slice(private_data));
-                if let Err(cause) = wire.qp.id.resolve_address(startup.peer, startup.timeout) {
+                if let Err(cause) = wire.qp.id.resolve_address(startup.peer, RESOLVE_STEP) {
                     self.fail(self.unreachable(cause));
                 }
             }
@@ -234,11 +238,18 @@ impl RnicLink {
     fn handle(&mut self, event: Event, cx: &mut Context<'_>) {
         let Some(wire) = &mut self.wire else { return };
         let (device, startup) = (wire.domain.pd.device.clone(), &mut self.startup);
+        let timed_out = event.cause.as_ref().is_some_and(|e| e.kind() == io::ErrorKind::TimedOut);
         let cause = match (event.kind, &self.phase) {
             (RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED, _)
                 if self.error.is_some() =>
             {
                 None
+            }
+            (RDMA_CM_EVENT_ADDR_ERROR, _) if timed_out && self.error.is_none() => {
+                match wire.qp.id.resolve_address(startup.peer, RESOLVE_STEP) {
+                    Ok(()) => return,
+                    Err(cause) => Some(self.unreachable(cause)),
+                }
             }
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => match wire.qp.id.resolve_route(startup.timeout) {
                 Ok(()) => return,
