@@ -39,8 +39,11 @@ fn an_offloaded_client_finds_a_next_hop_that_came_unannounced() {
     lab.host(format!("ip address add {server}/32 dev lab0")).succeed();
     let mut serving = lab.host(format!("{IWARP} ping -s -a {server} -p {port}"));
     serving.await_port(port);
+    // News of any neighbour would wake the resolver, so the host's entry is fixed meanwhile.
     let output = lab.guest(format!(
-        "ip route replace {server} via {nobody}
+        "set -- $(ip neigh show {HOST}); ip neigh replace $1 dev $3 lladdr $5 nud permanent
+        trap 'ip neigh delete {HOST} dev eth0' EXIT
+        ip route replace {server} via {nobody}
         {IWARP} ping -c -a {server} -p {port} --backend rnic -C 1 &
         until ip neigh show {nobody} | grep -q .; do sleep 0.1; done
         ip route replace {server} via {HOST}
