@@ -89,12 +89,18 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Serves one client's run, which has a connection for each size.
+/// Serves one client's run, which has a connection for each size. Whoever else connects is refused.
 fn server(listener: &Listener, stop: &AtomicBool, mut out: impl Write) -> Result<()> {
     while let Some(incoming) = interrupt::accept(listener)? {
         let queue = CompletionQueue::new()?;
         let peer = incoming.peer_addr();
-        let mut server = Server::accept(incoming, &queue)?;
+        let mut server = match Server::accept(incoming, &queue) {
+            Ok(server) => server,
+            Err(error) => {
+                writeln!(out, "refused {peer}: {error:#}")?;
+                continue;
+            }
+        };
         writeln!(out, "accepted {peer}")?;
         workload::spin(&mut server, &queue, stop)?;
         if server.finish()? {

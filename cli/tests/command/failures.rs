@@ -88,9 +88,8 @@ fn an_early_fpdu_under_the_strict_policy() {
 fn the_other_command_at_the_other_end() {
     let (_server, address) = Running::server("ping");
     Running::client("perf", address).fail(1, "the server is not `iwarp perf`");
-    let (server, address) = Running::server("perf");
-    Running::client("ping", address).fail(1, "rejected");
-    server.fail(1, "the client is not `iwarp perf`");
+    let (_server, address) = Running::server("perf");
+    Running::client("ping", address).fail(1, "the client is not `iwarp perf`");
 }
 
 #[test]

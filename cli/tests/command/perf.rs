@@ -1,5 +1,8 @@
 //! `iwarp perf`. Its figures are checked for sense, and never for speed.
 
+use std::{io::Write, net::TcpStream};
+
+use iwarp_conformance::peer::{self, Frame, Peer};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -53,6 +56,19 @@ fn a_sweep_is_a_table_and_one_server_serves_it_all() {
     assert_eq!(rows[0], ["op", "size", "depth", "ops/s", "MB/s"]);
     assert_eq!(rows[1][..4], ["Write", "64", "B", "128"]);
     assert_eq!(rows[rows.len() - 1][..4], ["Write", "1.0", "MiB", "16"]);
+}
+
+#[test]
+fn a_server_outlasts_strays_and_serves_its_client() {
+    let (mut server, address) = Running::server("perf");
+    drop(TcpStream::connect(address).unwrap());
+    TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+    Running::client("ping", address).fail(1, "rejected");
+    assert!(server.await_line("refused").ends_with("the client is not `iwarp perf`"));
+    let cut_short = Frame { private_data: "iwarp perf 1".into(), ..peer::request() };
+    assert!(Peer::connect(address).unwrap().initiate(&cut_short).unwrap().reject);
+    Running::client("perf --size 64 --seconds 0.01", address).succeed();
+    assert_eq!(server.succeed().matches("accepted").count(), 1);
 }
 
 #[test]
