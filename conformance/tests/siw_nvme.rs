@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use iwarp_conformance::lab::{HOST, Lab, Process, quote};
 
@@ -86,29 +87,53 @@ fn linux_keeps_alive_and_rides_out_a_restart() {
     rig.disconnect();
 }
 
+#[test]
+#[ignore = "needs the siw lab"]
+fn linux_tells_two_disks_apart() {
+    let first = Rig::new();
+    let rigs = [Rig::beside(first.lab.clone(), "nqn.2025-01.org.example:other"), first];
+    let _targets = rigs.each_ref().map(Rig::start);
+    let [one, other] = rigs.each_ref().map(|rig| {
+        rig.connect("--keep-alive-tmo 300");
+        rig.guest(&format!("echo {} | dd of=/run/disk conv=sync oflag=direct", rig.nqn));
+        rig.guest("cd /sys/block/$(basename $(readlink /run/disk)) && cat device/serial uuid wwid")
+    });
+    assert_eq!(one.lines().zip(other.lines()).filter(|(a, b)| a != b).count(), 3, "{one}{other}");
+    for rig in &rigs {
+        rig.disconnect();
+        assert!(fs::read(&rig.disk).unwrap().starts_with(rig.nqn.as_bytes()));
+    }
+}
+
 /// An empty disk, and a guest that is ready to connect to it.
 struct Rig {
-    lab: Lab,
+    lab: Rc<Lab>,
+    nqn: &'static str,
     port: u16,
     disk: PathBuf,
 }
 
 impl Rig {
     fn new() -> Self {
-        let lab = Lab::enter();
-        let (port, disk) = (lab.port(), lab.dir().join("nvme.img"));
+        Self::beside(Lab::enter().into(), NQN)
+    }
+
+    fn beside(lab: Rc<Lab>, nqn: &'static str) -> Self {
+        let port = lab.port();
+        let disk = lab.dir().join(format!("nvme-{port}.img"));
         File::create(&disk).unwrap().set_len(32 << 20).unwrap();
         lab.guest("modprobe --all nvme-rdma ext4").succeed();
-        Self { lab, port, disk }
+        Self { lab, nqn, port, disk }
     }
 
     fn start(&self) -> Process {
         // From the top of the workspace, the features are those that the tests were built with.
         let mut target = self.lab.host(format!(
             "cd .. && exec {} run --quiet --offline --all-features --example nvme_target -- \
-             --listen {HOST}:{} --nqn {NQN} --file {} --log debug",
+             --listen {HOST}:{} --nqn {} --file {} --log debug",
             quote(env!("CARGO")),
             self.port,
+            self.nqn,
             self.file(),
         ));
         target.await_output("listening on");
@@ -116,17 +141,18 @@ impl Rig {
     }
 
     fn connect(&self, options: &str) {
-        self.nvme(&format!("connect --nqn {NQN} {options}"));
+        let nqn = self.nqn;
+        self.nvme(&format!("connect --nqn {nqn} {options}"));
         // The kernel scans in the background, and its numbering depends on earlier tests.
         self.guest(&format!(
-            "until found=$(grep -lsx {NQN} /sys/block/nvme*n1/device/subsysnqn | grep -v 'c[0-9]')
+            "until found=$(grep -lsx {nqn} /sys/block/nvme*n1/device/subsysnqn | grep -v 'c[0-9]')
              do sleep 0.1; done
              ln -sfT /dev/$(cut -d/ -f4 <<<$found) /run/disk"
         ));
     }
 
     fn disconnect(&self) {
-        let output = self.guest(&format!("nvme disconnect --nqn {NQN}"));
+        let output = self.guest(&format!("nvme disconnect --nqn {}", self.nqn));
         assert!(output.contains("disconnected 1 controller"), "{output}");
     }
 
@@ -152,8 +178,10 @@ impl Drop for Rig {
     fn drop(&mut self) {
         // Whatever a failure left behind would break the next test.
         if std::thread::panicking() {
-            let tidy =
-                format!("umount -l /mnt/nvme; nvme disconnect --nqn {NQN}; dmesg | tail -30");
+            let tidy = format!(
+                "umount -l /mnt/nvme; nvme disconnect --nqn {}; dmesg | tail -30",
+                self.nqn
+            );
             eprintln!("{}", self.lab.guest(tidy).wait().output);
         }
         _ = fs::remove_file(&self.disk);

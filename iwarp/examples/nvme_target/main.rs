@@ -39,7 +39,8 @@ struct Arguments {
     /// Where to listen, for discovery too
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:4420")]
     listen: SocketAddr,
-    /// The name of the subsystem, such as nqn.2025-01.org.example:disk
+    /// The name of the subsystem, such as nqn.2025-01.org.example:disk. The disk's serial number
+    /// and UUID follow from it
     #[arg(long, value_parser = parse_nqn)]
     nqn: String,
     /// An existing file or block device

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use uuid::Uuid;
+
 use crate::{
     controller::Controller,
     disk::{BLOCK, Disk, NAMESPACE},
@@ -14,7 +16,8 @@ pub(crate) const ANY_CONTROLLER: u16 = 0xffff;
 const IDENTIFY_LEN: usize = 4096;
 
 pub(crate) fn controller(controller: &Controller, nqn: &str) -> Vec<u8> {
-    let name = format!("{:20}{:40}{:8}", "1", "iwarp nvme_target", "1");
+    let name =
+        format!("{:.20}{:40}{:8}", identity(nqn).simple().to_string(), "iwarp nvme_target", "1");
     let kind = if controller.discovery { 2 } else { 1 };
     let namespaces = u32::from(!controller.discovery);
     page(
@@ -57,9 +60,9 @@ pub(crate) fn namespaces_after(id: u32) -> Vec<u8> {
     page(IDENTIFY_LEN, &[(0, &next.to_le_bytes())])
 }
 
-/// An empty list: the namespace has no global identifier.
-pub(crate) fn namespace_descriptors() -> Vec<u8> {
-    page(IDENTIFY_LEN, &[])
+/// A list of one: the namespace's UUID.
+pub(crate) fn namespace_descriptors(nqn: &str) -> Vec<u8> {
+    page(IDENTIFY_LEN, &[(0, &[3, 16]), (4, identity(nqn).as_bytes())]) // NIDT, NIDL, NID
 }
 
 /// A header and one entry, of 1024 bytes each.
@@ -80,6 +83,11 @@ pub(crate) fn discovery_log(nqn: &str, address: SocketAddr) -> Vec<u8> {
         ],
     );
     [header, entry].concat()
+}
+
+/// What a host tells disks apart by, and knows one again by after a restart.
+fn identity(nqn: &str) -> Uuid {
+    Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_bytes())
 }
 
 /// `len` bytes, zero but for the `fields` at their offsets.

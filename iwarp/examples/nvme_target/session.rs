@@ -169,7 +169,7 @@ impl<'a> Session<'a> {
             (0, NAMESPACE) => Ok(pages::namespace(&self.subsystem.disk)),
             (1, _) => Ok(pages::controller(controller, &self.subsystem.nqn)),
             (2, after) => Ok(pages::namespaces_after(after)),
-            (3, NAMESPACE) => Ok(pages::namespace_descriptors()),
+            (3, NAMESPACE) => Ok(pages::namespace_descriptors(&self.subsystem.nqn)),
             (0 | 3, _) => Err(Status::InvalidNamespace),
             _ => Err(Status::InvalidField),
         }

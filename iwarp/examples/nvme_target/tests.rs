@@ -58,6 +58,21 @@ fn a_queue_joins_only_an_enabled_controller_of_its_own_host() {
 }
 
 #[test]
+fn a_disk_has_the_identity_of_its_name() {
+    let (address, _file) = target();
+    let (admin, _queue) = associate(address);
+    let identify = |kind| {
+        let mut page = vec![0; 4096];
+        admin.run(with(with(with([0; 64], 0, 0x06), 1, 1), 10, kind), &mut page).unwrap();
+        page
+    };
+    // From Python's uuid.uuid5(uuid.NAMESPACE_URL, NQN).
+    let uuid = 0x6f4ada829aef51b0ba42ae4f340653a6_u128;
+    assert_eq!(identify(1)[4..24], format!("{uuid:032x}").as_bytes()[..20]);
+    assert_eq!(identify(3)[..21], [&[3, 16, 0, 0][..], &uuid.to_be_bytes(), &[0]].concat());
+}
+
+#[test]
 fn only_blocks_within_the_file_are_reached() {
     let (address, file) = target();
     let (_admin, queue) = associate(address);
