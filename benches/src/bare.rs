@@ -3,16 +3,16 @@
 use std::{
     hint::black_box,
     io::{self, ErrorKind, Read, Write},
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, TcpStream},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use mio::{Events, Interest, Poll, Token};
-use socket2::{Domain, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
+    congestion::{connect, listen},
     ends::{LOOPBACK, Network},
     measure::time,
     ours::{Style, runtime},
@@ -189,29 +189,6 @@ pub(crate) fn setup(duration: Duration) -> Result<f64> {
             each
         },
     )
-}
-
-fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
-    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if address.ip().is_loopback() {
-        socket.set_tcp_congestion(b"reno")?;
-    }
-    Ok(socket)
-}
-
-fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let socket = open(address)?;
-    socket.connect(&address.into())?;
-    Ok(socket.into())
-}
-
-fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    let socket = open(address)?;
-    socket.bind(&address.into())?;
-    socket.listen(128)?;
-    let listener = TcpListener::from(socket);
-    let address = listener.local_addr()?;
-    Ok((listener, address))
 }
 
 /// A stream that waits in one of the styles.

@@ -2,6 +2,7 @@
 
 mod bare;
 mod channel;
+mod congestion;
 mod ends;
 mod groups;
 mod measure;

@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 use iwarp_cli::workload::{Op, Plan};
 
 use crate::{
+    congestion,
+    ends::LOOPBACK,
     groups::headline,
     measure::{Bench, Goal, Unit},
     ours::Run,
@@ -13,6 +15,10 @@ use crate::{
 const UCX: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo ucx_perftest";
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
+    congestion::with_equal_default(|| compare(bench))
+}
+
+fn compare(bench: &mut Bench) -> Result<()> {
     for (name, run, _, goal) in headline() {
         if !bench.wants(name) {
             continue;
@@ -52,6 +58,7 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
     let Plan { size, depth, latency, .. } = plan;
     let output = pair(
+        LOOPBACK.server,
         false,
         |port| format!("{UCX} -p {port}"),
         |port| {
@@ -69,6 +76,7 @@ fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
 fn libfabric(iterations: u64) -> Result<f64> {
     let common = format!("FI_TCP_IFACE=lo fi_pingpong -p tcp -e msg -S 64 -I {iterations}");
     let output = pair(
+        LOOPBACK.server,
         false,
         |port| format!("{common} -B {port}"),
         |port| format!("{common} -P {port} 127.0.0.1"),

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::TcpListener,
+    net::{Ipv4Addr, TcpListener},
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -14,13 +14,17 @@ use nix::{
     unistd::Pid,
 };
 
+use crate::congestion;
+
 /// Runs a server and a client, pinned as ours are unless `swapped`, and gives what the client printed.
-/// Each gets its command line for a port.
+/// Each gets its command line for a port at `address`.
 pub(crate) fn pair(
+    address: Ipv4Addr,
     swapped: bool,
     server: impl Fn(u16) -> String,
     client: impl Fn(u16) -> String,
 ) -> Result<String> {
+    congestion::check_default(address.into())?;
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let command = |end: usize, line: String| -> Result<Command> {
         let core =
@@ -31,7 +35,7 @@ pub(crate) fn pair(
     };
     let mut server = command(1, server(port))?.stdout(Stdio::null()).spawn()?;
     let (start, listening) = (Instant::now(), format!(":{port:04X} 00000000:0000 0A"));
-    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+    while !fs::read_to_string("/proc/thread-self/net/tcp")?.contains(&listening) {
         ensure!(
             server.try_wait()?.is_none() && start.elapsed().as_secs() < 60,
             "the server did not start"

@@ -2,23 +2,26 @@
 
 use std::{
     io::{self, Read, Write},
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
+use anyhow::Result;
+
+use crate::congestion::{connect, listen};
+
 /// Relays to `target` until the process ends, adding `round_trip` to all but TCP's own handshake.
 /// Gives the address to connect to: `target` itself if there is nothing to add.
-pub(crate) fn relay(target: SocketAddr, round_trip: Duration) -> io::Result<SocketAddr> {
+pub(crate) fn relay(target: SocketAddr, round_trip: Duration) -> Result<SocketAddr> {
     if round_trip.is_zero() {
         return Ok(target);
     }
-    let listener = TcpListener::bind((target.ip(), 0))?;
-    let address = listener.local_addr()?;
+    let (listener, address) = listen((target.ip(), 0).into())?;
     thread::spawn(move || {
         listener.incoming().try_for_each(|near| {
-            let (near, far) = (near?, TcpStream::connect(target)?);
+            let (near, far) = (near?, connect(target)?);
             carry(near.try_clone()?, far.try_clone()?, round_trip / 2)?;
             carry(far, near, round_trip / 2)
         })

@@ -106,7 +106,8 @@ fn perftest(plan: Plan, swapped: bool, duration: Duration) -> Result<f64> {
         false => format!("-t {depth} -f 1 -D {}", 2.0 + duration.as_secs_f64().ceil()),
     };
     let line = |port| format!("{} -R -F -d siw0 -s {size} {options} -p {port}", program(plan));
-    let attempt = || pair(swapped, line, |port| format!("{} {}", line(port), GUEST.server));
+    let attempt =
+        || pair(GUEST.server, swapped, line, |port| format!("{} {}", line(port), GUEST.server));
     // perftest connects twice, and its client can be there before its server listens again.
     let output = (1..8).fold(attempt(), |output, _| output.or_else(|_| attempt()))?;
     let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
