@@ -49,10 +49,8 @@ fn answer(incoming: Incoming) -> Result<()> {
 
 /// Gives the answer, and whether it came before this end had sent an FPDU.
 fn ask(server: SocketAddr, flags: u8, question: &[u8]) -> Result<(Buffer, bool)> {
-    // A second try in revision 1 would put the question twice.
-    let config = Config::default().reconnect(false);
     let queue = CompletionQueue::new()?;
-    let outgoing = Outgoing::new(server, &queue, &config)?;
+    let outgoing = Outgoing::new(server, &queue, &Config::default())?;
     outgoing.receive(0, Buffer::zeroed(512))?;
     let connection = outgoing.connect(&[&[flags], question].concat())?;
     let answer = queue.wait(None)?.into_buffer()?;

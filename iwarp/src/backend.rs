@@ -53,7 +53,11 @@ pub struct Capabilities {
     pub half_close: bool,
     /// A Send that finds no receive waits for one. If not, it ends the connection.
     pub waits_for_receives: bool,
-    /// The most private data that this end can send in revision 2.
+    /// A Request is sent twice only as [`Config::reconnect`](crate::Config::reconnect) says. If not,
+    /// the driver may repeat it, so private data needs `reconnect(true)`.
+    pub controls_reconnect: bool,
+    /// The most private data that this end can send in revision 2, if
+    /// [`Config::max_private_data`](crate::Config::max_private_data) allows.
     pub max_private_data: usize,
     /// The longest gather or scatter list that needs no copy.
     pub max_list: usize,
@@ -107,6 +111,7 @@ impl Capabilities {
         reports_framing: true,
         half_close: true,
         waits_for_receives: true,
+        controls_reconnect: true,
         max_private_data: MAX_PRIVATE_DATA - 4,
         max_list: Memory::MAX_LIST,
     };

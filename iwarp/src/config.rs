@@ -19,7 +19,6 @@ pub struct Config {
     pub(crate) backend: Backend,
     pub(crate) software_devices: bool,
     pub(crate) protocol: rdmap::Config,
-    pub(crate) reconnect: bool,
     pub(crate) peer_timeout: Duration,
     pub(crate) send_depth: usize,
     pub(crate) receive_depth: usize,
@@ -65,12 +64,15 @@ impl Config {
 
     /// The Reads and atomics that this end serves at once (IRD), and would like to have outstanding
     /// (ORD). Further ones wait in the send queue. Default: 32 each.
+    ///
+    /// If the peer will not negotiate, ORD is 1 until
+    /// [`set_read_limits`](crate::Connection::set_read_limits).
     pub fn read_limits(mut self, ird: u16, ord: u16) -> Self {
         (self.protocol.mpa.ird, self.protocol.mpa.ord) = (ird, ord);
         self
     }
 
-    /// Whether an initiator negotiates IRD and ORD, or leaves them to the two applications
+    /// Whether this end negotiates IRD and ORD, or leaves them to the two applications
     /// (RFC 6581 section 9.1). Default: it negotiates.
     pub fn negotiate_read_limits(mut self, negotiate: bool) -> Self {
         self.protocol.mpa.negotiate_reads = negotiate;
@@ -91,9 +93,17 @@ impl Config {
     }
 
     /// Whether an initiator whose revision 2 Request is dropped tries once more, in revision 1.
-    /// That sends the private data twice: forbid it if that holds a request. Default: yes.
+    /// That sends the private data twice, which suits parameters and not a request. Default: only if
+    /// there is no private data.
     pub fn reconnect(mut self, reconnect: bool) -> Self {
-        self.reconnect = reconnect;
+        self.protocol.reconnect = Some(reconnect);
+        self
+    }
+
+    /// The most private data that this end sends. MPA carries 508 bytes, or 512 in revision 1, but
+    /// Linux peers cut more than 251 short or crash. Default: 251.
+    pub fn max_private_data(mut self, len: usize) -> Self {
+        self.protocol.mpa.max_private_data = len;
         self
     }
 
@@ -117,14 +127,15 @@ impl Config {
         self
     }
 
-    /// How long a close may go without progress. Default: 10 s. At most an hour.
+    /// How long a close may go with no byte moving either way. A peer whose TCP window is shut gets
+    /// ten times as long, since TCP hides a slow reader's progress. Default: 10 s. At most an hour.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.protocol.close_timeout = timeout.min(LONGEST);
         self
     }
 
-    /// How long the peer's host may be unreachable, or refuse all data, before the connection
-    /// fails. Default: 30 s. Between a second and an hour.
+    /// How long the peer's host may be silent before the connection fails. One that answers, but
+    /// takes no data, gets ten times as long. Default: 30 s. Between a second and an hour.
     pub fn peer_timeout(mut self, timeout: Duration) -> Self {
         self.peer_timeout = timeout.clamp(Duration::from_secs(1), LONGEST);
         self
@@ -137,8 +148,9 @@ impl Config {
         self
     }
 
-    /// How many clients a listener lets dawdle over their Request. One more drops the oldest.
-    /// Default: 256.
+    /// How many clients a listener holds while their Request is due. Further ones wait in the kernel,
+    /// until the oldest has had a tenth of the [startup timeout](Self::startup_timeout) and is
+    /// dropped. So do they when descriptors run short. Default: 16,384.
     pub fn max_pending(mut self, count: usize) -> Self {
         self.max_pending = count.max(1);
         self
@@ -164,11 +176,10 @@ impl Default for Config {
             backend: Backend::Auto,
             software_devices: false,
             protocol: rdmap::Config::default(),
-            reconnect: true,
             peer_timeout: Self::PEER_TIMEOUT,
             send_depth: 1024,
             receive_depth: 1024,
-            max_pending: 256,
+            max_pending: 16_384,
             receive_queue: None,
             #[cfg(feature = "pcap")]
             tap: None,

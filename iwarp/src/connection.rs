@@ -157,7 +157,8 @@ impl Connection {
     }
 
     /// Closes this end's half once all posted work is done, and refuses further work. Receiving
-    /// goes on until the peer closes too, or [`Config::close_timeout`] passes. Never blocks.
+    /// goes on until the peer closes too, or nothing has moved for [`Config::close_timeout`]. Never
+    /// blocks.
     pub fn shutdown(&self) {
         self.handle.change(|link, cx| {
             link.close();
@@ -251,6 +252,13 @@ impl Connection {
     /// What has crossed the connection so far.
     pub fn counters(&self) -> Counters {
         self.handle.with_link(|link| link.details().counters)
+    }
+
+    /// Whether TCP still holds bytes that the peer's host has not acknowledged. While it does,
+    /// [`Config::peer_timeout`] watches the peer, so a ULP need not count the time as silence. A device
+    /// does not tell, and gives `false`.
+    pub fn is_delivering(&self) -> bool {
+        self.handle.with_link(|link| link.is_delivering())
     }
 
     /// Without a closure, which would cost a move of the work.

@@ -30,6 +30,16 @@ pub enum Error {
     /// The peer closed the connection while something was due from it.
     #[error("the peer closed the connection while this end was waiting for {0}")]
     Cut(Wait),
+    /// The responder ended TCP in place of a Reply, and the Request's private data was not sent again.
+    #[error(
+        "the peer {} the connection in place of an MPA Reply: it may have acted on the private data, \
+         or may speak only revision 1. `Config::reconnect(true)` sends the Request again in that",
+        if *.reset { "reset" } else { "closed" }
+    )]
+    Dropped {
+        /// It sent a reset, and not a FIN.
+        reset: bool,
+    },
     /// The timeout passed to this call ran out. Nothing has failed, and the call can be repeated.
     #[error("timed out{}", if *.held { HELD } else { "" })]
     Elapsed {
@@ -111,6 +121,7 @@ impl Error {
             | Self::Terminated(_)
             | Self::Rejected(_)
             | Self::TimedOut(_)
+            | Self::Dropped { .. }
             | Self::Cut(_) => Blame::Peer,
             Self::Device(_) => Blame::Device,
             Self::Io { cause, .. } => match cause.kind() {

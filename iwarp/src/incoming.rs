@@ -3,22 +3,24 @@
 use std::{
     net::{SocketAddr, TcpStream},
     ops::Deref,
+    time::Duration,
 };
 
 use crate::{
-    Backend, Capabilities, CompletionQueue, Config, Connection, Frame, Reason, Reclaimed, Result,
+    Backend, Capabilities, CompletionQueue, Config, Connection, Frame, Reason, Reclaimed, Refusal,
+    Result,
     link::Step,
     policy::StartupPolicy,
     rnic,
     tcp::{self, Greeted, Greeting, Stream},
 };
 
-/// A Request that awaits the application's answer. Dropping it closes TCP with no Reply, or has a
-/// device reject it.
+/// A Request that awaits the application's answer. Dropping it rejects it.
 #[derive(Debug)]
 #[must_use = "the initiator waits for an answer"]
 pub struct Incoming {
-    request: Request,
+    /// Absent once it is answered.
+    request: Option<Request>,
     config: Config,
     reason: Reason,
 }
@@ -34,6 +36,7 @@ enum Request {
 /// It derefs to the [`Connection`]. Receives posted now are in place before the initiator may send,
 /// and memory exposed now can be advertised in the Reply. Other work waits for the first FPDU or,
 /// under the [`Early`](crate::policy::Early) policy, leaves in the same write as the Reply.
+/// Dropping it rejects the Request.
 #[derive(Debug)]
 #[must_use = "the initiator waits for an answer"]
 pub struct Accepting(Connection);
@@ -49,7 +52,7 @@ impl Incoming {
 
     /// The initiator's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        match &self.request {
+        match self.unanswered() {
             Request::Tcp(greeted) => greeted.stream.peer,
             Request::Rnic(request) => request.peer,
         }
@@ -57,7 +60,7 @@ impl Incoming {
 
     /// The Request as it came, with the initiator's IRD and ORD.
     pub fn request(&self) -> &Frame {
-        match &self.request {
+        match self.unanswered() {
             Request::Tcp(greeted) => &greeted.request,
             Request::Rnic(request) => &request.frame,
         }
@@ -70,7 +73,7 @@ impl Incoming {
 
     /// The back end that the Request came to, and that the connection will have.
     pub fn backend(&self) -> Backend {
-        match &self.request {
+        match self.unanswered() {
             Request::Tcp(_) => Backend::Tcp,
             Request::Rnic(_) => Backend::Rnic,
         }
@@ -83,7 +86,7 @@ impl Incoming {
 
     /// What that back end can do.
     pub fn capabilities(&self) -> Capabilities {
-        match &self.request {
+        match self.unanswered() {
             Request::Tcp(_) => Capabilities::TCP,
             Request::Rnic(request) => request.capabilities(),
         }
@@ -94,7 +97,7 @@ impl Incoming {
     /// The [back end](Self::backend) is settled by now. A setting that it cannot honour fails
     /// [`prepare`](Self::prepare).
     pub fn configure(mut self, change: impl FnOnce(Config) -> Config) -> Self {
-        self.config = change(self.config);
+        self.config = change(self.config.clone());
         self
     }
 
@@ -104,15 +107,15 @@ impl Incoming {
     }
 
     /// Makes the connection, on `queue`, without answering yet.
-    pub fn prepare(self, queue: &CompletionQueue) -> Result<Accepting> {
-        let connection = match self.request {
-            Request::Tcp(greeted) => {
-                self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
-                tcp::open(tcp::Origin::Respond(greeted), queue, &self.config)?
-            }
+    pub fn prepare(mut self, queue: &CompletionQueue) -> Result<Accepting> {
+        if self.backend() == Backend::Tcp {
+            self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
+        }
+        let connection = match self.request.take().expect(UNANSWERED) {
+            Request::Tcp(greeted) => tcp::open(tcp::Origin::Respond(greeted), queue, &self.config)?,
             Request::Rnic(request) => request.open(queue, &self.config)?,
         };
-        Ok(Accepting(connection.because(self.reason)))
+        Ok(Accepting(connection.because(self.reason.clone())))
     }
 
     /// Accepts with nothing posted. A ULP whose initiator sends first should
@@ -123,8 +126,10 @@ impl Incoming {
 
     /// Refuses the connection. Gives back the TCP stream, if there is one to give; dropping that
     /// closes it.
-    pub fn reject(self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
-        match self.request {
+    pub fn reject(mut self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
+        // If the private data is refused, the drop rejects without it.
+        self.config.protocol.mpa.reject(self.request(), private_data).map_err(Refusal::from)?;
+        match self.request.take().expect(UNANSWERED) {
             Request::Tcp(greeted) => greeted.reject(&self.config, private_data),
             Request::Rnic(request) => request.reject(private_data).map(|()| None),
         }
@@ -132,7 +137,7 @@ impl Incoming {
 
     pub(crate) fn new(greeted: Greeted, config: &Config) -> Self {
         Self {
-            request: Request::Tcp(Box::new(greeted)),
+            request: Some(Request::Tcp(Box::new(greeted))),
             config: config.clone(),
             reason: match config.backend {
                 Backend::Tcp => Reason::Configured,
@@ -142,19 +147,34 @@ impl Incoming {
     }
 
     pub(crate) fn offloaded(request: rnic::Request, config: &Config, reason: Reason) -> Self {
-        Self { request: Request::Rnic(Box::new(request)), config: config.clone(), reason }
+        Self { request: Some(Request::Rnic(Box::new(request))), config: config.clone(), reason }
     }
 
-    pub(crate) fn because(self, reason: Reason) -> Self {
-        Self { reason, ..self }
+    pub(crate) fn because(mut self, reason: Reason) -> Self {
+        self.reason = reason;
+        self
+    }
+
+    fn unanswered(&self) -> &Request {
+        self.request.as_ref().expect(UNANSWERED)
+    }
+}
+
+const UNANSWERED: &str = "an answer consumes the `Incoming`";
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        // A device rejects by itself. With no time allowed, this never blocks.
+        if let Some(Request::Tcp(greeted)) = self.request.take() {
+            _ = greeted.reject(&self.config.clone().startup_timeout(Duration::ZERO), &[]);
+        }
     }
 }
 
 impl Accepting {
     /// Sends the Reply. Never blocks.
     ///
-    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251, and a
-    /// device sends no more.
+    /// Private data is limited by [`Config::max_private_data`], and on a device to 251 bytes.
     pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
         self.0.start(Step::Accept { private_data })?;
         Ok(self.0)

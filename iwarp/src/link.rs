@@ -95,6 +95,11 @@ pub(crate) trait Link: Send {
 
     fn details(&self) -> Details<'_>;
 
+    /// Whether TCP is known to hold bytes that the peer has not acknowledged.
+    fn is_delivering(&self) -> bool {
+        false
+    }
+
     /// Frees the room in queues that nothing is using.
     fn trim(&mut self) {}
 

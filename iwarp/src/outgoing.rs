@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Backend, CompletionQueue, Config, Connection, Reason, Result, State,
+    Backend, CompletionQueue, Config, Connection, Error, Reason, Result, State,
     address::resolve,
     engine::Milestone,
     link::Step,
@@ -35,15 +35,20 @@ pub struct Outgoing {
     connection: Connection,
     /// What it takes to go over TCP after all, if [`Backend::Auto`] has chosen a device.
     fallback: Option<Box<(Vec<SocketAddr>, Config)>>,
+    /// A card may send the Request twice, and the application has not allowed that for private data.
+    may_repeat: bool,
 }
 
 /// A connection that has the Reply, and holds whatever came behind it.
 ///
 /// It derefs to the [`Connection`]: read the private data, post receives and set Read limits. Then
-/// [`confirm`](Self::confirm), or drop it to walk away.
+/// [`confirm`](Self::confirm), or drop it to walk away: the responder then gets any RTR that it was
+/// promised, and a Terminate.
 #[derive(Debug)]
 #[must_use = "dropping it aborts the connection"]
 pub struct Replied(Connection);
+
+const SENT_ONCE: &str = "sending private data only once, which `Config::reconnect(true)` waives";
 
 impl Outgoing {
     /// Prepares a connection. A host name is resolved here, which blocks; its addresses are later
@@ -57,6 +62,8 @@ impl Outgoing {
         let addresses = resolve(address)?;
         match rnic::dial(&addresses, queue, config) {
             Ok(connection) => Ok(Self {
+                may_repeat: config.protocol.reconnect.is_none()
+                    && !connection.capabilities().controls_reconnect,
                 connection,
                 fallback: (config.backend == Backend::Auto)
                     .then(|| Box::new((addresses, config.clone()))),
@@ -82,8 +89,8 @@ impl Outgoing {
 
     /// Sends the Request, and waits for the Reply.
     ///
-    /// Private data is limited to 508 bytes, or 512 in revision 1. Linux peers take 251, and a
-    /// device sends no more: beyond that, [`Backend::Auto`] moves the connection to TCP.
+    /// Private data is limited by [`Config::max_private_data`]. A device sends at most 251 bytes, and
+    /// a card none without [`Config::reconnect`]: [`Backend::Auto`] then moves the connection to TCP.
     pub fn connect(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
         replied(connection.wait_for(Milestone::Replied, None), &connection)?;
@@ -136,14 +143,19 @@ impl Outgoing {
     ) -> Result<Self> {
         let reason = config.backend.fall_back(reason)?;
         let connection = tcp::open(origin, queue, config)?.because(reason);
-        Ok(Self { connection, fallback: None })
+        Ok(Self { connection, fallback: None, may_repeat: false })
     }
 
     fn begin(self, private_data: &[u8], pause: bool) -> Result<Connection> {
         let mut connection = self.connection;
         let step = Step::Connect { private_data, pause };
+        let repeated =
+            (self.may_repeat && !private_data.is_empty()).then_some(Reason::Setting(SENT_ONCE));
+        if let (None, Some(reason)) = (&self.fallback, &repeated) {
+            return Err(Error::NoOffload(reason.clone()));
+        }
         if let Some((addresses, config)) = self.fallback.map(|it| *it)
-            && let Err(reason) = rnic::check_step(step)
+            && let Some(reason) = rnic::check_step(step).err().or(repeated)
             && connection.state() == State::Idle
         {
             connection.move_to_tcp(tcp::Origin::Dial(addresses), &config)?;

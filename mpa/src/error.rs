@@ -25,6 +25,17 @@ pub enum Error {
         /// The limit.
         max: usize,
     },
+    /// The ULP gave more private data than [`Settings`](crate::Settings::max_private_data) allows.
+    #[error(
+        "{len} bytes of private data, where the setting `max_private_data` allows {max}: \
+         raise it only for a peer that takes more, which Linux does not"
+    )]
+    PrivateDataNotAllowed {
+        /// The length given.
+        len: usize,
+        /// The setting.
+        max: usize,
+    },
     /// The S bit is set, but the private data is too short for the IRD and ORD word.
     #[error("the S bit is set without the IRD and ORD word")]
     MissingEnhancedData,
@@ -54,6 +65,7 @@ impl Error {
             | Self::SameRole
             | Self::Revision(_)
             | Self::PrivateDataTooLong { .. }
+            | Self::PrivateDataNotAllowed { .. }
             | Self::MissingEnhancedData => 4,
             // RFC 6581 section 9.3: the code for a startup fault that has none of its own.
             Self::EarlyFpdu => 5,
@@ -67,9 +79,10 @@ impl Error {
         match self {
             Self::Crc => "RFC 5044 section 4.4",
             Self::Marker => "RFC 5044 section 4.3",
-            Self::Key | Self::Revision(_) | Self::PrivateDataTooLong { .. } => {
-                "RFC 5044 section 7.1.1"
-            }
+            Self::Key
+            | Self::Revision(_)
+            | Self::PrivateDataTooLong { .. }
+            | Self::PrivateDataNotAllowed { .. } => "RFC 5044 section 7.1.1",
             Self::SameRole | Self::EarlyFpdu => "RFC 5044 section 7.1.2",
             Self::MissingEnhancedData => "RFC 6581 section 6",
             Self::InsufficientIrd { .. } => "RFC 6581 section 9.1",

@@ -9,6 +9,10 @@ use crate::Error;
 /// The most private data in a frame. Enhanced startup takes four of these bytes.
 pub const MAX_PRIVATE_DATA: usize = 512;
 
+/// The most private data that every known peer takes. Linux keeps the length in 8 bits, and counts
+/// the enhanced word in it.
+pub const PORTABLE_PRIVATE_DATA: usize = 251;
+
 /// The IRD or ORD that leaves the value to the ULP (RFC 6581 section 9.1).
 pub const NO_NEGOTIATION: u16 = 0x3fff;
 

@@ -14,7 +14,10 @@ pub mod policy;
 pub use batch::Batch;
 pub use deframer::{Deframer, Fpdu};
 pub use error::Error;
-pub use frame::{Enhanced, Frame, FrameKind, MAX_PRIVATE_DATA, NO_NEGOTIATION, Rtr, RtrSet};
+pub use frame::{
+    Enhanced, Frame, FrameKind, MAX_PRIVATE_DATA, NO_NEGOTIATION, PORTABLE_PRIVATE_DATA, Rtr,
+    RtrSet,
+};
 pub use framer::Framer;
 pub use framing::{Framing, MARKER_INTERVAL, MAX_ULPDU};
 pub use negotiation::{Negotiated, Revision, Settings};

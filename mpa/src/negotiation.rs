@@ -6,7 +6,8 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::{
-    Enhanced, Error, Frame, FrameKind, Framing, MAX_PRIVATE_DATA, NO_NEGOTIATION, Rtr, RtrSet,
+    Enhanced, Error, Frame, FrameKind, Framing, MAX_PRIVATE_DATA, NO_NEGOTIATION,
+    PORTABLE_PRIVATE_DATA, Rtr, RtrSet,
 };
 
 /// What one end asks for.
@@ -29,6 +30,8 @@ pub struct Settings {
     /// The RTR types that an initiator offers; none means the client-server model. A responder
     /// takes any type, and these first. Default: Read.
     pub rtr: RtrSet,
+    /// The most private data that this end sends. Default: [`PORTABLE_PRIVATE_DATA`].
+    pub max_private_data: usize,
 }
 
 /// An MPA revision.
@@ -174,8 +177,12 @@ impl Settings {
         private_data: &[u8],
     ) -> Result<Frame, Error> {
         let max = MAX_PRIVATE_DATA - if enhanced.is_some() { size_of::<u32>() } else { 0 };
-        if private_data.len() > max {
-            return Err(Error::PrivateDataTooLong { len: private_data.len(), max });
+        let len = private_data.len();
+        if len > max {
+            return Err(Error::PrivateDataTooLong { len, max });
+        }
+        if len > self.max_private_data {
+            return Err(Error::PrivateDataNotAllowed { len, max: self.max_private_data });
         }
         Ok(Frame {
             kind,
@@ -201,6 +208,7 @@ impl Default for Settings {
             max_ird: 128,
             negotiate_reads: true,
             rtr: RtrSet::READ,
+            max_private_data: PORTABLE_PRIVATE_DATA,
         }
     }
 }

@@ -9,12 +9,15 @@ pub struct Config {
     pub mpa: Settings,
     /// Who may speak first. Default: [`Tolerant`].
     pub policy: Arc<dyn StartupPolicy>,
+    /// Whether a dropped Request may be [sent again](crate::Connection::fall_back). Default: `None`,
+    /// which is only if it has no private data.
+    pub reconnect: Option<bool>,
     /// How long an initiator waits for the Reply, and a responder for an RTR or, once it holds
     /// work, for any first FPDU. Default: 10 s.
     pub startup_timeout: Duration,
     /// How long input pauses for a Send that finds no receive. Default: 1 s.
     pub receive_timeout: Duration,
-    /// How long a close may go without progress on posted work. Default: 10 s.
+    /// How long a close may go with no byte moving either way. Default: 10 s.
     pub close_timeout: Duration,
     /// How an initiator prods a silent responder.
     pub nudge: Nudge,
@@ -49,6 +52,7 @@ impl Default for Config {
         Self {
             mpa: Settings::default(),
             policy: Arc::new(Tolerant),
+            reconnect: None,
             startup_timeout: Duration::from_secs(10),
             receive_timeout: Duration::from_secs(1),
             close_timeout: Duration::from_secs(10),

@@ -10,7 +10,7 @@ pub mod wire;
 mod work;
 
 pub use config::{Config, Nudge};
-pub use connection::Connection;
+pub use connection::{Connection, Delivery};
 pub use error::{Error, Fault, Refusal, Refused, Wait};
 pub use iwarp_ddp as ddp;
 pub use iwarp_mpa as mpa;

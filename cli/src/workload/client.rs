@@ -84,7 +84,9 @@ impl Client {
         plan: Plan,
         duration: Duration,
     ) -> Result<Self> {
-        let outgoing = Outgoing::new(target, queue, &plan.check()?.configure(config.clone()))?;
+        // The private data is mere parameters.
+        let config = plan.check()?.configure(config.clone()).reconnect(true);
+        let outgoing = Outgoing::new(target, queue, &config)?;
         let rally = (plan.latency && plan.op == Op::Write).then(|| Rally::new(plan.size));
         let len = if rally.is_some() || plan.op == Op::Read { plan.size } else { 1 };
         let region = outgoing.expose(room(len), Access::WRITE)?;

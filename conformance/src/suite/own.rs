@@ -63,7 +63,8 @@ impl Ulp {
     pub(super) fn new(options: &Options) -> Self {
         // Longer than any wait of the suite's, so that they pass only where a case shortens them.
         let long = 4 * (options.timeout + options.quiet);
-        let config = Config::default().reconnect(false).startup_timeout(long);
+        let config =
+            Config::default().reconnect(false).max_private_data(usize::MAX).startup_timeout(long);
         Self {
             config: config.receive_timeout(long).close_timeout(long),
             private_data: &[],

@@ -44,7 +44,7 @@ fn a_peer_that_never_reads_holds_up_only_its_own_work() {
 }
 
 #[test]
-fn a_peer_that_never_reads_is_given_up_after_the_peer_timeout() {
+fn a_peer_that_never_reads_is_given_up_after_ten_peer_timeouts() {
     isolate!();
     let host = Host::new(&patient());
     let (connection, _peer) = host.admit(patient().peer_timeout(Duration::from_secs(1)));

@@ -4,10 +4,12 @@
 mod support;
 
 mod allocation;
+mod crowds;
 mod drops;
 mod endings;
 mod floods;
 mod resources;
+mod slowness;
 mod stags;
 mod startup;
 mod transfer;

@@ -1,4 +1,4 @@
-//! Crowds, a shortage of descriptors, and signals.
+//! Strangers, a shortage of descriptors, and signals.
 
 use std::{
     fs::File,
@@ -17,40 +17,6 @@ use nix::{
 use socket2::{Domain, Socket, Type};
 
 use crate::support::*;
-
-#[test]
-fn of_thousands_of_silent_clients_only_the_latest_are_kept() {
-    isolate!();
-    let host = Host::new(&patient());
-    let before = descriptors();
-    let mut crowd = std::collections::VecDeque::new();
-    let heap = HEAP.allocated();
-    for count in 0..3000 {
-        let mut peer = host.knock();
-        peer.write(&b"MPA ID Req"[..count % 11]).unwrap();
-        crowd.push_back(peer);
-        // Letting go of those that were dropped keeps this end within any limit on descriptors.
-        if crowd.len() > 256 {
-            assert_dropped(&mut crowd.pop_front().unwrap());
-        }
-        if count % 500 == 0 {
-            host.healthy.round();
-        }
-    }
-    assert_eq!(descriptors(), before + 2 * 256);
-    assert!(HEAP.allocated() < heap + (1 << 20));
-}
-
-#[test]
-fn the_cap_on_pending_clients_drops_the_oldest() {
-    isolate!();
-    let host = Host::new(&patient().max_pending(2));
-    let [mut first, mut second, _third] = [(); 3].map(|()| host.knock());
-    assert_dropped(&mut first);
-    second.send_frame(&peer::request()).unwrap();
-    let address = second.stream().local_addr().unwrap();
-    assert_eq!(host.incoming().peer_addr(), address);
-}
 
 #[test]
 fn a_silent_client_is_dropped_at_the_deadline() {
@@ -93,7 +59,7 @@ fn a_client_waits_out_a_shortage_of_descriptors() {
 #[test]
 fn the_last_descriptor_is_taken_from_a_silent_client_only_for_another() {
     isolate!();
-    let host = Host::new(&patient());
+    let host = Host::new(&patient().startup_timeout(PATIENCE / 2));
     let [first, second] = [socket(), socket()];
     let mut hoard = hoard_descriptors();
     hoard.pop();

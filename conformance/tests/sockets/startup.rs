@@ -8,11 +8,11 @@ use std::{
 };
 
 use iwarp::{
-    Blame, Buffer, CompletionQueue, Config, Connection, Error, Incoming, Listener, Outgoing,
+    Blame, Buffer, CompletionQueue, Config, Connection, Error, Incoming, Listener, Nudge, Outgoing,
     Reclaimed, Revision, RtrSet, State, Wait, policy,
 };
 use iwarp_conformance::peer::{self, Flaws, Frame, FrameKind, Opcode, Peer, Segment};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::support::*;
 
@@ -112,6 +112,129 @@ fn the_reconnect_can_be_forbidden() {
 }
 
 #[test]
+fn by_default_only_a_request_without_private_data_is_sent_again() {
+    isolate!();
+    let (listener, address) = tcp_listener();
+    let config = Config::default().startup_timeout(PATIENCE);
+    let dialling = connect(address, config.clone(), b"");
+    assert_eq!([(); 2].map(|()| drop_request(&listener).revision), [2, 1]);
+    dialling.join().unwrap().unwrap_err();
+    for (linger, how) in [(None, "closed"), (Some(Duration::ZERO), "reset")] {
+        let dialling = connect(address, config.clone(), b"pay once");
+        let mut peer = accept_peer(&listener);
+        peer.receive_frame(FrameKind::Request).unwrap();
+        SockRef::from(peer.stream()).set_linger(linger).unwrap();
+        drop(peer);
+        let error = dialling.join().unwrap().unwrap_err();
+        let text = error.to_string();
+        assert!(text.contains(how) && text.contains("Config::reconnect(true)"), "{text}");
+        assert_matches!(error, Error::Dropped { reset } if reset == linger.is_some());
+    }
+    assert_no_client(&listener);
+}
+
+#[test]
+fn a_request_that_gets_no_answer_is_rejected() {
+    isolate!();
+    let (queue, listener) = (CompletionQueue::new().unwrap(), listener());
+    let neglects: [&dyn Fn(Incoming); 5] = [
+        &drop,
+        &|incoming| drop(incoming.prepare(&queue)),
+        &|incoming| incoming.prepare(&queue).unwrap().abort(),
+        &|incoming| _ = incoming.accept(&queue, &pattern(252)).unwrap_err(),
+        &|incoming| _ = incoming.reject(&pattern(252)).unwrap_err(),
+    ];
+    for neglect in neglects {
+        let mut peer = Peer::connect(listener.local_addr()).unwrap();
+        peer.send_frame(&peer::request()).unwrap();
+        neglect(listener.accept_timeout(PATIENCE).unwrap());
+        let reply = peer.receive_frame(FrameKind::Reply).unwrap();
+        assert!(reply.reject && reply.private_data.is_empty());
+        assert_dropped(&mut peer);
+    }
+}
+
+#[test]
+fn with_no_ird_from_the_peer_one_read_is_outstanding_until_the_ulp_says_more() {
+    isolate!();
+    let host = Host::new(&patient());
+    let plain = Frame { revision: 1, enhanced: None, ..peer::request() };
+    let fallen_back = || {
+        let (listener, address) = tcp_listener();
+        let dialling = connect(address, patient().reconnect(true), b"");
+        drop_request(&listener);
+        let mut peer = accept_peer(&listener);
+        peer.respond(peer::reply_to).unwrap();
+        (dialling.join().unwrap().unwrap(), peer)
+    };
+    let answered_plainly = || {
+        let (connection, mut peer) = dial_peer(&host.queue, &patient());
+        peer.respond(|_| peer::reply_to(&plain)).unwrap();
+        connection.established(PATIENCE).unwrap();
+        (connection, peer)
+    };
+    let asked_plainly = |config| {
+        let (connection, mut peer) = host.answer(&plain, config);
+        peer.send(empty_write()).unwrap();
+        connection.established(PATIENCE).unwrap();
+        (connection, peer)
+    };
+    for (connection, mut peer) in [fallen_back(), answered_plainly(), asked_plainly(patient())] {
+        for id in 0..3 {
+            connection.read(id, Buffer::zeroed(1), ANYWHERE).unwrap();
+        }
+        connection.flush();
+        assert_eq!(connection.counters().operations_sent, 1);
+        connection.set_read_limits(1, 3).unwrap();
+        for _ in 0..3 {
+            assert!(peer.receive().unwrap().is(Opcode::ReadRequest));
+        }
+    }
+    // A ULP that never counted on negotiation keeps its own number.
+    for config in [patient().revision(Revision::One), patient().negotiate_read_limits(false)] {
+        assert_eq!(asked_plainly(config).0.negotiated().unwrap().ord, 32);
+    }
+}
+
+#[test]
+fn an_initiator_that_gives_up_sends_its_rtr_and_lets_it_be_answered_first() {
+    isolate!();
+    let (listener, address) = tcp_listener();
+    let queue = CompletionQueue::new().unwrap();
+    let nudge = Nudge { count: 1, delay: 10 * PATIENCE };
+    let config = patient().rtr(RtrSet::READ).nudge(nudge);
+    for way in ["dropped", "strict", "aborted"] {
+        let outgoing = Outgoing::new(address, &queue, &config.clone().policy(policy::Strict));
+        let giving_up = thread::spawn(move || match way {
+            "aborted" => outgoing.unwrap().connect(&[]).unwrap().abort(),
+            _ => assert_eq!(outgoing.unwrap().request(&[]).is_err(), way == "strict"),
+        });
+        let mut peer = accept_peer(&listener);
+        let reply = peer::reply_to(&peer.receive_frame(FrameKind::Request).unwrap());
+        let flight = with_early_send(&mut peer, &reply);
+        peer.write(if way == "strict" { &flight } else { &flight[..emit(&reply).len()] }).unwrap();
+        giving_up.join().unwrap();
+        // All that it would have sent at once is here by now.
+        assert_eq!(peer.peek().unwrap().len(), 52, "{way}: the RTR alone");
+        let rtr = peer.receive().unwrap().as_read_request().unwrap();
+        peer.send(Segment::read_response(rtr.sink, [])).unwrap();
+        terminate_code(&mut peer);
+    }
+}
+
+#[test]
+fn private_data_that_linux_would_cut_is_refused_by_default() {
+    isolate!();
+    let (queue, listener) = (CompletionQueue::new().unwrap(), listener());
+    let start =
+        |len| Outgoing::new(listener.local_addr(), &queue, &patient())?.start(&pattern(len));
+    let error = start(252).unwrap_err().to_string();
+    assert!(error.contains("`max_private_data` allows 251"), "{error}");
+    let _initiator = start(251).unwrap();
+    assert_eq!(listener.accept_timeout(PATIENCE).unwrap().private_data(), pattern(251));
+}
+
+#[test]
 fn a_responder_begins_on_a_stream_in_use() {
     isolate!();
     let queue = CompletionQueue::new().unwrap();
@@ -192,8 +315,9 @@ fn a_rejected_initiator_gets_its_stream_back() {
 fn private_data_goes_up_to_512_bytes_with_the_enhanced_word() {
     isolate!();
     let (queue, listener) = (CompletionQueue::new().unwrap(), listener());
+    let allowed = |config: Config| config.max_private_data(usize::MAX);
     for (revision, max) in [(Revision::One, 512), (Revision::Two, 508)] {
-        let (address, config) = (listener.local_addr(), patient().revision(revision));
+        let (address, config) = (listener.local_addr(), allowed(patient()).revision(revision));
         let outgoing = || Outgoing::new(address, &queue, &config).unwrap();
         let (data, error) = (pattern(max), outgoing().start(&pattern(max + 1)));
         assert_eq!(error.unwrap_err().blame(), Blame::Local);
@@ -201,7 +325,8 @@ fn private_data_goes_up_to_512_bytes_with_the_enhanced_word() {
         let initiator = outgoing().start(&data).unwrap();
         let incoming = listener.accept_timeout(PATIENCE).unwrap();
         assert_eq!(incoming.private_data(), data);
-        let _responder = incoming.accept(&queue, &pattern(max + 1)[1..]).unwrap();
+        let _responder =
+            incoming.configure(allowed).accept(&queue, &pattern(max + 1)[1..]).unwrap();
         initiator.established(PATIENCE).unwrap();
         assert_eq!(initiator.peer_private_data(), pattern(max + 1)[1..]);
     }
@@ -252,7 +377,8 @@ fn a_request_holds_what_follows_the_reply_until_it_is_confirmed() {
             assert_converses(&replied.confirm().unwrap(), &queue, &mut peer);
         } else {
             drop(replied);
-            assert_dropped(&mut peer);
+            assert!(peer.receive().unwrap().is(Opcode::Write));
+            assert_eq!(terminate_code(&mut peer), (2, 0, 5));
         }
     }
 }

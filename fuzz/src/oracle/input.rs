@@ -45,6 +45,7 @@ impl Oracle {
         if self.failure.is_none() {
             self.inbox.extend_from_slice(bytes);
         }
+        self.answered |= self.fpdus_out > 0 && !bytes.is_empty();
         let heap = allocation_counter::measure(|| self.end.input(bytes));
         let (grown, peak) = &mut self.heap;
         *peak = self.inbox.len().max(*peak);
@@ -59,6 +60,9 @@ impl Oracle {
         if let (Stage::AwaitingReply { pause }, Some(len)) = (self.stage, self.inbox.get(18..20)) {
             let len = 20 + naive::number(len) as usize;
             if self.inbox.len() >= len && self.failure.is_none() {
+                if self.inbox[16] & 0x20 != 0 {
+                    return self.fail(Failure::Local, None);
+                }
                 self.inbox.drain(..len);
                 self.stream.framing = self.agreed().receive;
                 self.stage = if pause { Stage::Replied } else { Stage::Open };

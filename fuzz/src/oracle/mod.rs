@@ -63,6 +63,8 @@ pub(crate) struct Oracle {
     incoming: [Incoming; 4],
     writing: Option<Stag>,
     starved_since: Option<Duration>,
+    /// Input has come since the first FPDU left.
+    answered: bool,
     eof: bool,
     /// The peer closed cleanly.
     ended: bool,
@@ -178,6 +180,7 @@ impl Oracle {
             incoming: std::array::from_fn(|_| Incoming { msn, ..Incoming::default() }),
             writing: None,
             starved_since: None,
+            answered: false,
             eof: false,
             ended: false,
             heap: (0, 0),
@@ -327,10 +330,16 @@ impl Oracle {
     }
 
     fn walk_away(&mut self) {
-        match self.initiator && self.fpdus_out == 0 {
+        match self.initiator && self.fpdus_out == 0 && !self.rtr_pending() {
             true => self.fail(Failure::Local, None),
             false => self.give_up(),
         }
+    }
+
+    /// Whether the responder may still be waiting for the RTR, which a Terminate then stays behind.
+    fn rtr_pending(&self) -> bool {
+        let agreed = self.end.conn.negotiated().is_some_and(|it| it.rtr.is_some());
+        self.initiator && agreed && !self.answered && !self.eof
     }
 
     fn give_up(&mut self) {

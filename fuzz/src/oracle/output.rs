@@ -31,7 +31,7 @@ impl Oracle {
             self.sent(self.end.sent[index].clone());
             self.fpdus_out += 1;
         }
-        assert!(!frames || self.terminate.is_none(), "no Terminate was sent");
+        assert!(!frames || !self.terminate_is_due(), "no Terminate was sent");
         // A Read whose source has gone is found out when its turn comes.
         if let (Some(_), Some(due)) = (self.end.conn.error(), self.due.front())
             && due.request.opcode == op::READ
@@ -53,7 +53,11 @@ impl Oracle {
 
     pub(super) fn has_output(&self) -> bool {
         let ready = || !self.due.is_empty() || self.next_work().is_some_and(|it| !self.blocks(it));
-        self.terminate.is_some() && !self.end.conn.is_finished() || self.may_send() && ready()
+        self.terminate_is_due() && !self.end.conn.is_finished() || self.may_send() && ready()
+    }
+
+    fn terminate_is_due(&self) -> bool {
+        self.terminate.is_some() && !(self.rtr_pending() && self.fpdus_out > 0)
     }
 
     fn may_send(&self) -> bool {
@@ -73,6 +77,13 @@ impl Oracle {
     fn sent(&mut self, segment: Segment) {
         let mulpdu = self.agreed().transmit.mulpdu(self.emss);
         assert!(segment.header().len() + segment.payload.len() <= mulpdu, "beyond the MULPDU");
+        if self.terminate.is_some()
+            && self.rtr_pending()
+            && (self.fpdus_out == 0 || segment.opcode != op::TERMINATE)
+        {
+            let msn = segment.queue.map_or(0, |queue| self.msns[queue as usize]);
+            return assert_eq!(self.opener(&segment, msn), Some(segment));
+        }
         if let Some(terminate) = self.terminate.take() {
             return assert_eq!(segment, Segment::untagged(op::TERMINATE, self.msns[2], &terminate));
         }

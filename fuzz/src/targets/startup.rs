@@ -88,8 +88,11 @@ fn initiate(
                 mpa::Error::InsufficientIrd { .. } | mpa::Error::NoMatchingRtr,
             ))),
         ) => {
-            end.drive();
-            assert_eq!(end.opcodes(), [op::TERMINATE]);
+            end.wait(Duration::from_secs(1));
+            let mut sent = end.opcodes();
+            // A responder that was offered only the Send RTR may be waiting for a Write.
+            sent.retain(|&opcode| opcode != op::WRITE || config.mpa.rtr != mpa::RtrSet::SEND);
+            assert_eq!(sent, [op::TERMINATE]);
         }
         (Some((reply, len)), error) => {
             let early = error == Some(&Fault::Mpa(mpa::Error::EarlyFpdu).into());
@@ -119,7 +122,7 @@ fn respond(config: &Config, (request, rest): (&[u8], &[u8]), chunk: usize) -> Op
     assert_eq!((reply.markers, reply.crc), (agreed.receive.markers, agreed.receive.crc));
     assert_eq!(reply.enhanced.is_some(), request.enhanced.is_some());
     let refusal = config.mpa.reject(&request, rest).ok();
-    let fits = rest.len() + 4 * usize::from(request.enhanced.is_some()) <= 512;
+    let fits = rest.len() <= 251;
     assert_eq!(refusal.map(|it| it.reject && it.private_data == rest), fits.then_some(true));
     if let (Some(asked), Some(answer)) = (request.enhanced, reply.enhanced) {
         assert_eq!(answer.peer_to_peer, asked.peer_to_peer);
@@ -158,6 +161,8 @@ fn check_agreement(end: &End, ours: &Settings, theirs: &Frame) -> Negotiated {
     assert_eq!((agreed.transmit.markers, agreed.receive.markers), (theirs.markers, ours.markers));
     assert_eq!([agreed.transmit.crc, agreed.receive.crc], [ours.crc || theirs.crc; 2]);
     let limit = theirs.enhanced.map(|it| it.ird).filter(|&ird| ird != NO_NEGOTIATION);
-    assert_eq!(agreed.ord, ours.ord.min(limit.unwrap_or(u16::MAX)));
+    let unstated =
+        if ours.revision == Revision::Two && ours.negotiate_reads { 1 } else { u16::MAX };
+    assert_eq!(agreed.ord, ours.ord.min(limit.unwrap_or(unstated)));
     agreed
 }

@@ -143,7 +143,7 @@ impl End {
             assert!(!self.fin && self.untaken.is_empty(), "a FIN out of place");
             self.fin = true;
         }
-        self.fin |= self.conn.is_finished();
+        self.fin |= self.conn.is_finished() && !self.conn.wants_transmit();
         self.completions.extend(std::iter::from_fn(|| self.conn.poll_completion()));
         let now = *EPOCH + self.now;
         Some(self.conn.poll_timeout(|| now)? - *EPOCH)

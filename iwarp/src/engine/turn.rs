@@ -57,7 +57,10 @@ impl Driven for Engine {
         if io.spinning && self.skimmed.is_empty() {
             self.choose_skimmed();
         }
-        if !simulated && (self.slots.len() != 1 || !self.deadlines.is_empty()) {
+        // The alarm comes through epoll, so with a deadline set each tick has a whole turn.
+        if !simulated
+            && (self.slots.len() != 1 || !self.deadlines.is_empty() && self.ticks.has_ticked())
+        {
             return false;
         }
         let mut enough = true;

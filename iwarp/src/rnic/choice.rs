@@ -96,7 +96,10 @@ pub(super) fn check(device: &Rnic, config: &Config) -> Result<(), Reason> {
     }
     let shared = config.receive_queue.as_ref();
     first_setting([
-        (!config.reconnect && !software, "a ban on reconnecting in revision 1"),
+        (
+            config.protocol.reconnect == Some(false) && !software,
+            "a ban on reconnecting in revision 1",
+        ),
         (shared.is_none() && config.receive_depth > device.max_receives, "so deep a receive queue"),
         (shared.is_some() && limits.shared_receives == 0, "a shared receive queue"),
         (

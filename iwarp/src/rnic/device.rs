@@ -176,6 +176,7 @@ impl Rnic {
                 reports_framing: false,
                 half_close: false,
                 waits_for_receives: false,
+                controls_reconnect: driver == Driver::Siw,
                 max_private_data: MAX_PRIVATE_DATA,
                 max_list: count(pieces).clamp(1, MAX_PIECES),
             },

@@ -101,10 +101,7 @@ impl RnicLink {
         match (tag, &self.shared) {
             (Tag::Send(sequence), _) => {
                 self.counters.operations_sent += self.sends.complete(sequence, cx);
-                if self.closing && matches!(self.phase, Phase::Open) {
-                    self.deadline = None;
-                }
-                return;
+                return self.note_progress();
             }
             (Tag::Nudge, _) => return self.sends.complete_probe(),
             (Tag::Opener, _) => {
@@ -116,6 +113,15 @@ impl RnicLink {
         }
         self.counters.messages_received += 1;
         self.handle_first_message();
+        self.note_progress();
+    }
+
+    /// Completions are all that a device shows of a connection's progress. Each restarts a close.
+    #[inline(always)]
+    fn note_progress(&mut self) {
+        if self.closing && matches!(self.phase, Phase::Open) {
+            self.deadline = None;
+        }
     }
 
     #[cold]

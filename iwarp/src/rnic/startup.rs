@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// What every driver can send and take, beside the four bytes of revision 2.
-pub(super) const MAX_PRIVATE_DATA: usize = 251;
+pub(super) const MAX_PRIVATE_DATA: usize = iwarp_rdmap::mpa::PORTABLE_PRIVATE_DATA;
 
 /// siw neither holds a responder's FPDUs nor shows it the initiator's first, unless that is a Send.
 /// A siw initiator fails if an FPDU comes before it has read the Reply, which it has long done by

@@ -4,12 +4,15 @@ use std::{
     collections::{BTreeMap, VecDeque},
     io::{self, ErrorKind},
     net::SocketAddr,
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
     time::{Duration, Instant},
 };
 
 use mio::{Interest, Token, net::TcpListener};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::resource::{Resource, getrlimit},
+};
 
 use super::{Greeting, Stream, stream};
 use crate::{
@@ -22,12 +25,29 @@ pub(crate) struct Acceptor {
     config: Config,
     /// The backlog may hold a client.
     readable: bool,
+    /// The backlog waits for a pending client to leave.
+    paused: bool,
+    last_descriptor: u64,
     /// By token. Tokens only rise, so the first is the oldest and has the nearest deadline.
-    pending: BTreeMap<usize, (Greeting, Instant)>,
+    pending: BTreeMap<usize, Pending>,
     last_token: usize,
     stirred: Vec<usize>,
     greeted: VecDeque<Incoming>,
 }
+
+struct Pending {
+    greeting: Greeting,
+    /// From when it may be dropped for another.
+    grace_end: Instant,
+    deadline: Instant,
+}
+
+/// The grace is the startup timeout divided by this. It runs from the handshake, so all in the
+/// backlog use theirs up together, and silent ones hold up nobody for longer.
+const GRACE_DIVISOR: u32 = 10;
+/// This many pending clients, or more, leave the application a reserve of descriptors.
+const CROWD: usize = 16;
+const RESERVE: u64 = 128;
 
 const SOCKET: Token = Token(0);
 const ACCEPTS_PER_TURN: usize = 16;
@@ -42,6 +62,8 @@ impl Acceptor {
             socket,
             config: config.clone(),
             readable: false,
+            paused: false,
+            last_descriptor: 0,
             pending: BTreeMap::new(),
             last_token: SOCKET.0,
             stirred: Vec::new(),
@@ -59,8 +81,13 @@ impl Acceptor {
     }
 
     fn accept(&mut self, io: &mut Io) {
+        let short = self.is_short_of_descriptors();
+        if (short || self.pending.len() >= self.config.max_pending) && !self.make_room(io, short) {
+            return;
+        }
         match self.socket.accept() {
             Ok((socket, peer)) => {
+                self.last_descriptor = socket.as_raw_fd() as u64;
                 let greeting = Greeting::new(Stream::tcp(socket.into(), peer), &[]);
                 if let Some(greeting) = self.advance(io, greeting, false) {
                     self.park(io, greeting);
@@ -71,15 +98,41 @@ impl Acceptor {
                 ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
                 // Linux runs out of descriptors before it looks for a client.
                 _ if !self.has_backlog() => self.readable = false,
-                // Dropping a dawdler frees a descriptor for someone who may mean it.
-                _ if self.drop_oldest(&error) => {}
+                _ if self.make_room(io, true) => {}
                 _ => {
                     tracing::warn!(%error, "cannot accept for now");
-                    self.readable = false;
                     io.set_alarm(io.now() + BACKOFF);
                 }
             },
         }
+    }
+
+    /// Whether a crowd of pending clients has come near the descriptors that the application needs
+    /// to serve anyone. Linux gives out the lowest free one, so all below the last are in use.
+    fn is_short_of_descriptors(&self) -> bool {
+        self.pending.len() >= CROWD
+            && getrlimit(Resource::RLIMIT_NOFILE)
+                .is_ok_and(|(limit, _)| self.last_descriptor >= limit - RESERVE.min(limit / 2))
+    }
+
+    /// For a client in the backlog, drops the oldest pending one, or `all`, that has had its grace.
+    /// If there is none, the backlog waits until there is, or one leaves.
+    fn make_room(&mut self, io: &mut Io, all: bool) -> bool {
+        let (before, now) = (self.pending.len(), io.now());
+        if self.has_backlog() {
+            while let Some((_, oldest)) = self.pending.first_key_value()
+                && (all || self.pending.len() == before)
+            {
+                if oldest.grace_end > now {
+                    io.set_alarm(oldest.grace_end);
+                    break;
+                }
+                self.drop_oldest(io, &"it has yet to send its Request, and others are waiting");
+            }
+        }
+        self.readable = self.pending.len() < before;
+        self.paused = !self.readable;
+        self.readable
     }
 
     fn has_backlog(&self) -> bool {
@@ -109,9 +162,6 @@ impl Acceptor {
     }
 
     fn park(&mut self, io: &mut Io, greeting: Greeting) {
-        if self.pending.len() >= self.config.max_pending {
-            self.drop_oldest(&"too many clients have yet to send their Request");
-        }
         self.last_token += 1;
         let token = Token(self.last_token);
         if let Some(Err(error)) =
@@ -119,13 +169,21 @@ impl Acceptor {
         {
             return dropped(&greeting, &error);
         }
-        let deadline = io.now() + self.config.protocol.startup_timeout;
+        let (now, timeout) = (io.now(), self.config.protocol.startup_timeout);
+        let age = greeting.stream.info().map(|info| info.age()).unwrap_or_default();
+        let (grace_end, deadline) =
+            (now + (timeout / GRACE_DIVISOR).saturating_sub(age), now + timeout);
         io.set_alarm(deadline);
-        self.pending.insert(token.0, (greeting, deadline));
+        self.pending.insert(token.0, Pending { greeting, grace_end, deadline });
     }
 
-    fn drop_oldest(&mut self, why: &dyn std::fmt::Display) -> bool {
-        self.pending.pop_first().map(|(_, (greeting, _))| dropped(&greeting, why)).is_some()
+    /// Lets it in after all if its Request has come since the last event.
+    fn drop_oldest(&mut self, io: &mut Io, why: &dyn std::fmt::Display) {
+        if let Some((_, oldest)) = self.pending.pop_first()
+            && let Some(greeting) = self.advance(io, oldest.greeting, true)
+        {
+            dropped(&greeting, why);
+        }
     }
 }
 
@@ -139,20 +197,20 @@ impl Driven for Acceptor {
 
     fn run(&mut self, io: &mut Io) {
         while let Some(token) = self.stirred.pop() {
-            if let Some((greeting, deadline)) = self.pending.remove(&token)
-                && let Some(greeting) = self.advance(io, greeting, true)
-            {
-                self.pending.insert(token, (greeting, deadline));
+            let Some(pending) = self.pending.remove(&token) else { continue };
+            match self.advance(io, pending.greeting, true) {
+                Some(greeting) => _ = self.pending.insert(token, Pending { greeting, ..pending }),
+                None => self.readable |= std::mem::take(&mut self.paused),
             }
         }
         if let Some(now) = io.take_alarm() {
             self.readable = true;
-            while let Some((_, &(_, deadline))) = self.pending.first_key_value() {
+            while let Some((_, &Pending { deadline, .. })) = self.pending.first_key_value() {
                 if deadline > now {
                     io.set_alarm(deadline);
                     break;
                 }
-                self.drop_oldest(&Error::TimedOut(Wait::Request));
+                self.drop_oldest(io, &Error::TimedOut(Wait::Request));
             }
         }
         for _ in 0..ACCEPTS_PER_TURN.min(self.config.max_pending) {

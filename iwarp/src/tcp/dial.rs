@@ -14,7 +14,6 @@ pub(super) struct Dial {
     /// How long an address may stay silent while there are others, and when the present one's time is up.
     share: Duration,
     share_end: Option<Instant>,
-    reconnect: bool,
     peer_timeout: Duration,
     /// The bytes that had been sent when the present socket was made.
     sent_before: u64,
@@ -33,7 +32,6 @@ impl Dial {
             share: (config.protocol.startup_timeout / (others.len() as u32 + 1)).max(MIN_SHARE),
             share_end: None,
             others,
-            reconnect: config.reconnect,
             peer_timeout: config.peer_timeout,
             sent_before: 0,
             #[cfg(feature = "pcap")]
@@ -82,7 +80,7 @@ impl TcpLink {
         if dialling && let Some(next) = dial.others.pop() {
             self.peer = next;
             self.core.set_peer(next);
-        } else if !dialling && dial.reconnect && self.core.fall_back() {
+        } else if !dialling && self.core.fall_back() {
             tracing::debug!(connection = %cx.id, "the Request was dropped: trying revision 1");
         } else {
             return false;

@@ -37,6 +37,12 @@ impl TcpLink {
         if self.redial(cx) {
             return;
         }
+        let reset = cause.as_ref().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionReset);
+        let dialled = self.dial.is_some() && !self.is_dialling();
+        if dialled && (reset || cause.is_none()) && self.core.withholds_request() {
+            self.error = Some(Error::Dropped { reset });
+            return self.core.handle_transport_error();
+        }
         let Some(cause) = cause else {
             return self.core.handle_eof();
         };
@@ -193,6 +199,11 @@ impl Link for TcpLink {
     }
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
+        if let Some(info) = self.stream.as_ref().and_then(Stream::info)
+            && !self.core.handle_delivery(now, info.delivery())
+        {
+            self.handle_end(Some(io::ErrorKind::TimedOut.into()), cx);
+        }
         self.core.handle_timeout(now, &mut cx.tcp.scratch);
         if self.core.error().is_none() && self.dial_deadline().is_some_and(|end| end <= now) {
             self.redial(cx);
@@ -242,6 +253,10 @@ impl Link for TcpLink {
                 None => deadline,
             },
         }
+    }
+
+    fn is_delivering(&self) -> bool {
+        self.stream.as_ref().and_then(Stream::info).is_some_and(|info| info.delivery().pending)
     }
 
     fn trim(&mut self) {

@@ -3,6 +3,7 @@
 mod acceptor;
 mod dial;
 mod greeting;
+mod info;
 mod link;
 mod open;
 mod stream;

@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr};
 use iwarp_rdmap as rdmap;
 use socket2::SockRef;
 
-use super::{Greeted, Stream, dial::Dial, link::TcpLink, stream::tune, transfer::Readiness};
+use super::{Greeted, Stream, dial::Dial, link::TcpLink, stream::retune, transfer::Readiness};
 use crate::{
     Access, CompletionQueue, Config, Connection, Error, RemoteBuffer, Result,
     link::{Context, Link},
@@ -80,19 +80,21 @@ impl TcpLink {
                 let (stream, request, unread) = greeted.into_parts(config);
                 if let Some(socket) = stream.socket() {
                     // The listener passed on its own, which this connection may have changed.
-                    if SockRef::from(socket).tcp_user_timeout()? != Some(config.peer_timeout) {
-                        tune(SockRef::from(socket), config.peer_timeout)?;
-                    }
+                    retune(SockRef::from(socket), config.peer_timeout)?;
                 }
                 (stream.peer, Some(stream), Some(request), unread)
             }
         };
         stream.as_ref().map(|stream| stream.register(cx.io, cx.token)).transpose()?;
+        let mut core = match request {
+            Some(request) => rdmap::Connection::responder(protocol, peer, key, request),
+            None => rdmap::Connection::initiator(protocol, peer, key),
+        };
+        if stream.as_ref().is_none_or(|stream| stream.socket().is_some()) {
+            core.watch_delivery(config.peer_timeout);
+        }
         Ok(Self {
-            core: match request {
-                Some(request) => rdmap::Connection::responder(protocol, peer, key, request),
-                None => rdmap::Connection::initiator(protocol, peer, key),
-            },
+            core,
             local: stream.as_ref().and_then(Stream::local_addr),
             stream,
             ready: Readiness::default(),

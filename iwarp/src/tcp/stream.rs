@@ -11,6 +11,7 @@ use mio::{Interest, Token};
 use nix::libc::{EINPROGRESS, MSG_MORE, MSG_NOSIGNAL};
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
+use super::info::Info;
 use crate::{Config, Error, Result, reactor::Io, sim::Transport};
 
 /// A TCP stream that MPA has handed back after a rejection.
@@ -112,6 +113,10 @@ impl Stream {
         }
     }
 
+    pub(super) fn info(&self) -> Option<Info> {
+        Info::of(self.socket()?)
+    }
+
     /// Reads once. `None` means that nothing is there yet, and zero the peer's FIN.
     #[inline]
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
@@ -198,16 +203,34 @@ pub(super) fn open(address: SocketAddr, peer_timeout: Duration) -> io::Result<so
 }
 
 /// Sets the options of a connection's socket, or of a listening one, which passes them on.
-pub(super) fn tune(socket: SockRef<'_>, peer_timeout: Duration) -> io::Result<()> {
-    // The user timeout decides when to give up. The probes only give an idle peer something to miss.
-    // The kernel looks at the timeout only when a probe is due, so unanswered ones come often.
-    let second = Duration::from_secs(1);
-    let probes =
-        TcpKeepalive::new().with_time((peer_timeout / 2).max(second)).with_interval(second);
+fn tune(socket: SockRef<'_>, peer_timeout: Duration) -> io::Result<()> {
+    // Probes find a host that vanishes while nothing is pending, and the state machine any other.
+    // TCP's user timeout would do both, but it also drops a live peer that reads slowly.
+    let idle = idle_time(peer_timeout);
+    let interval = idle.as_secs().div_ceil(MAX_PROBES);
+    let probes = TcpKeepalive::new()
+        .with_time(idle)
+        .with_interval(Duration::from_secs(interval))
+        .with_retries(idle.as_secs().div_ceil(interval) as u32);
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&probes)?;
-    socket.set_tcp_user_timeout(Some(peer_timeout))
+    socket.set_tcp_keepalive(&probes)
 }
+
+/// Gives a socket that has its listener's options another `peer_timeout`, if that differs.
+pub(super) fn retune(socket: SockRef<'_>, peer_timeout: Duration) -> io::Result<()> {
+    match socket.tcp_keepalive_time()? == idle_time(peer_timeout) {
+        true => Ok(()),
+        false => tune(socket, peer_timeout),
+    }
+}
+
+/// The silence before the first probe. The probes then last as long again.
+fn idle_time(peer_timeout: Duration) -> Duration {
+    Duration::from_secs(peer_timeout.as_secs().div_ceil(2))
+}
+
+/// The most that Linux allows.
+const MAX_PROBES: u64 = 127;
 
 #[inline]
 fn attempt(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<Option<usize>> {

@@ -9,7 +9,9 @@ pub(crate) fn private_data_goes_both_ways(setup: &Setup) -> Verdict {
     let most = a.max_private_data.min(b.max_private_data);
     for len in [0, 1, most] {
         let queue = queue();
-        let (outgoing, listener) = setup.outgoing(&queue, &setup.configs());
+        let Both { a: near, b: far } = setup.configs();
+        let configs = Both { a: near.max_private_data(most), b: far.max_private_data(most) };
+        let (outgoing, listener) = setup.outgoing(&queue, &configs);
         let a = outgoing.start(&pattern(len, 1)).unwrap();
         let incoming = accept(&listener);
         assert_eq!(incoming.private_data(), pattern(len, 1));

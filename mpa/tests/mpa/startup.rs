@@ -120,7 +120,7 @@ fn a_revision_1_end_refuses_revision_2() {
 #[test]
 fn the_longest_private_data_parses_only_when_whole() {
     for (revision, max) in [(Revision::One, 512), (Revision::Two, 508)] {
-        let settings = Settings { revision, ..Settings::default() };
+        let settings = Settings { revision, max_private_data: usize::MAX, ..Settings::default() };
         let too_long = Error::PrivateDataTooLong { len: max + 1, max };
         assert_eq!(settings.request(&vec![7; max + 1]), Err(too_long));
         let request = settings.request(&vec![7; max]).unwrap();

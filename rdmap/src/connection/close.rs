@@ -16,11 +16,16 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     pub fn close(&mut self) {
         match self.phase {
             Phase::Idle | Phase::Replied | Phase::AwaitingReply { pause: true, .. } => self.abort(),
-            _ => self.closing = true,
+            _ if self.closing => {}
+            _ => {
+                self.closing = true;
+                self.timers.restart_close();
+            }
         }
     }
 
-    /// Fails all work, and tells the peer with a Terminate where one may be sent.
+    /// Fails all work, and tells the peer with a Terminate where one may be sent. A responder that
+    /// has not answered rejects the Request, and an initiator first sends any RTR that it owes.
     pub fn abort(&mut self) {
         self.fail(Error::Aborted);
     }
@@ -28,6 +33,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Reports the peer's FIN.
     pub fn handle_eof(&mut self) {
         self.inbound.eof = true;
+        self.rtr_pending = false;
         self.conclude_input();
     }
 
@@ -44,7 +50,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             return false;
         }
         let idle = self.error.is_some() || self.sends.is_idle() && self.responder.is_empty();
-        if !idle || self.wants_transmit() {
+        if !idle || self.wants_transmit() || self.outbound.terminate.is_some() {
             return false;
         }
         self.outbound.shut = true;
@@ -78,10 +84,11 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
 
     pub(super) fn fail(&mut self, error: Error) {
         let in_startup = self.counters.fpdus_sent == 0 && self.counters.fpdus_received == 0;
+        let unopened = self.role == Role::Initiator && self.counters.fpdus_sent == 0;
         let terminate = match error {
             Error::Fault(fault) => Some(fault.code()),
             // Walking away is no error to report.
-            Error::Aborted if self.role == Role::Initiator && self.counters.fpdus_sent == 0 => None,
+            Error::Aborted if unopened && !self.rtr_pending => None,
             Error::Aborted | Error::Refused(_) if in_startup => Some(IN_STARTUP),
             Error::Aborted | Error::Refused(_) => Some(CATASTROPHIC),
             _ => None,
@@ -104,10 +111,16 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         self.sends.freeze();
         self.responder = Responder::default();
         self.inbound.starved = false;
-        self.outbound.opener = None;
+        self.rtr_pending &= !self.outbound.is_mid_message();
+        self.outbound.opener.take_if(|_| !self.rtr_pending);
         self.timers.restart_close();
         if terminate.is_none() || !matches!(self.phase, Phase::Open | Phase::Replied) {
-            return self.finish();
+            // With no Reply, the initiator would take this end for one that speaks only revision 1.
+            let request = self.peer_frame.as_ref().filter(|_| self.phase == Phase::Idle);
+            let rejection = request.and_then(|request| self.config.mpa.reject(request, &[]).ok());
+            self.finish();
+            self.outbound.startup = rejection.filter(|_| error == Error::Aborted).map(Box::new);
+            return;
         }
         // Closing with input unread would reset TCP and could destroy the Terminate, so the
         // connection stays open and discards input until the peer's FIN.
@@ -116,6 +129,13 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             self.outbound.terminate = terminate.map(Box::new);
         }
         self.conclude_input();
+    }
+
+    /// Whether the Terminate waits for the responder to take the RTR. Linux 6.12 crashes if a
+    /// connection ends before that, or in the same read.
+    #[inline]
+    pub(super) fn is_parting(&self) -> bool {
+        self.rtr_pending && self.outbound.terminate.is_some()
     }
 
     pub(super) fn finish(&mut self) {

@@ -73,6 +73,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Takes the next bytes of the stream, split anywhere, after going on with any that are held.
     pub fn handle_input(&mut self, mut input: &[u8], scratch: &mut Scratch) {
         self.counters.bytes_received += input.len() as u64;
+        self.rtr_pending &= input.is_empty() || self.counters.fpdus_sent == 0;
         let mut inbox = std::mem::take(&mut self.inbox);
         // Only the FPDU that straddles two reads is copied. The rest is used where it lies.
         while !inbox.is_empty() {
@@ -166,11 +167,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                 let table = &mut self.regions.table;
                 let place = || table.place(stag, offset, payload).map(drop);
                 let at = Address { stag, offset };
-                // A close waits for a Read while its response keeps coming.
-                if self.sends.handle_read_response(at, header.last, payload, place)? {
-                    self.timers.restart_close();
-                }
-                Ok(())
+                self.sends.handle_read_response(at, header.last, payload, place)
             }
             Target::Untagged { ulp_data, queue, msn, offset } => {
                 let mid_message = match queue.checked_sub(1) {

@@ -1,6 +1,7 @@
 //! One end of a connection. Each submodule adds the methods for one job.
 
 mod close;
+mod delivery;
 mod input;
 mod outbound;
 mod receive_queue;
@@ -14,9 +15,11 @@ mod transmit;
 use std::{fmt, net::SocketAddr};
 
 use iwarp_ddp::{Access, Region, Sink, Source};
-use iwarp_mpa::{Frame, Negotiated};
+use iwarp_mpa::{Frame, Negotiated, Revision};
 
+pub use self::delivery::Delivery;
 use self::{
+    delivery::Watchdog,
     input::Inbound,
     outbound::Outbound,
     receive_queue::ReceiveQueue,
@@ -54,6 +57,10 @@ pub struct Connection<B, R> {
     phase: Phase,
     peer_frame: Option<Frame>,
     negotiated: Option<Negotiated>,
+    /// The ULP counts on startup to find the peer's IRD.
+    expects_negotiation: bool,
+    /// The responder waits for an RTR, and has not been heard from since this end sent it.
+    rtr_pending: bool,
     /// The first cause of failure.
     error: Option<Box<Error>>,
     /// The ULP wants this direction closed once its work is done.
@@ -70,6 +77,7 @@ pub struct Connection<B, R> {
     responder: Responder,
     regions: Regions<R>,
     timers: Timers,
+    watchdog: Watchdog,
     counters: Counters,
 }
 
@@ -83,6 +91,8 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             phase: Phase::Idle,
             peer_frame: None,
             negotiated: None,
+            expects_negotiation: config.mpa.revision == Revision::Two && config.mpa.negotiate_reads,
+            rtr_pending: false,
             error: None,
             closing: false,
             inbox: Spool::default(),
@@ -94,6 +104,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             responder: Responder::default(),
             regions,
             timers: Timers::default(),
+            watchdog: Watchdog::default(),
             counters: Counters::default(),
             config,
         }

@@ -86,6 +86,10 @@ impl Outbound {
         if self.unhindered < KEPT_UP { BATCH_LIMIT } else { LONG_BATCH_LIMIT }
     }
 
+    pub(super) fn is_mid_message(&self) -> bool {
+        self.current.is_some()
+    }
+
     #[inline]
     fn untagged(&mut self, queue: Queue, ulp_data: u32) -> Target {
         let msn = self.msns[queue as usize];
@@ -171,7 +175,7 @@ impl<'a> Filler<'a, '_> {
     }
 
     #[cold]
-    fn opener(&mut self, rtr: Rtr, progress: &mut Progress) {
+    pub(super) fn opener(&mut self, rtr: Rtr, progress: &mut Progress) {
         match rtr {
             Rtr::Send => self.short(Opcode::Send, &[]),
             Rtr::Write => self.short(Opcode::Write, &[]),

@@ -95,12 +95,6 @@ impl<B: Source + Sink> SendQueue<B> {
         self.entries.get(self.progress.framed).is_some_and(|work| !self.progress.blocks(work, ord))
     }
 
-    /// Whether posted work waits for nothing but room in TCP.
-    #[inline]
-    pub(super) fn is_sending(&self, ord: usize) -> bool {
-        self.sent < self.progress.framed || self.is_ready(ord)
-    }
-
     /// Whether the next work is a request that an ORD of zero would hold for ever.
     #[inline]
     pub(super) fn is_stuck(&self, ord: usize) -> bool {
@@ -167,8 +161,7 @@ impl<B: Source + Sink> SendQueue<B> {
     }
 
     /// Checks a segment of a Read Response against the oldest request (RFC 5040 section 5.2.2) and
-    /// places it: through `place_in_region`, if the Read was into one. Gives whether the Read is
-    /// nearer its end.
+    /// places it: through `place_in_region`, if the Read was into one.
     #[inline]
     pub(super) fn handle_read_response(
         &mut self,
@@ -176,7 +169,7 @@ impl<B: Source + Sink> SendQueue<B> {
         last: bool,
         payload: &[u8],
         place_in_region: impl FnOnce() -> Result<(), AccessError>,
-    ) -> Result<bool, Fault> {
+    ) -> Result<(), Fault> {
         let Some(Request {
             serial,
             expects: Expects::Read { sink, len, into_region, fill, placed },
@@ -203,7 +196,6 @@ impl<B: Source + Sink> SendQueue<B> {
             }
             *placed += payload.len() as u64;
         }
-        let advanced = !payload.is_empty() && *placed <= u64::from(*len);
         if last {
             if *placed < u64::from(*len) {
                 return Err(Fault::ShortResponse);
@@ -214,7 +206,7 @@ impl<B: Source + Sink> SendQueue<B> {
             }
             self.answer(Outcome::Done);
         }
-        Ok(advanced)
+        Ok(())
     }
 
     pub(super) fn handle_atomic_response(&mut self, response: AtomicResponse) -> Result<(), Fault> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use iwarp_ddp::{Region, Sink, Source};
 use iwarp_mpa::{
-    self as mpa, Deframer, Frame, FrameKind, Framer, Negotiated, Revision, Rtr,
+    self as mpa, Deframer, Frame, FrameKind, Framer, Negotiated, Revision, Rtr, RtrSet,
     policy::{EarlyFpdu, FirstSend, Peer},
 };
 
@@ -57,18 +57,25 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// Starts over in revision 1, for a new TCP connection, if a revision 2 Request drew not one
-    /// byte (RFC 6581 section 10). The driver asks before it reports the old one's end.
+    /// byte (RFC 6581 section 10) and [`Config::reconnect`] allows. The driver asks before it reports
+    /// the old one's end.
     pub fn fall_back(&mut self) -> bool {
-        let Phase::AwaitingReply { private_data, pause } = self.phase.clone() else {
+        let Some((private_data, pause)) = self.unanswered() else {
             return false;
         };
-        if self.config.mpa.revision == Revision::One || self.counters.bytes_received > 0 {
+        if !self.config.reconnect.unwrap_or(private_data.is_empty()) {
             return false;
         }
         self.config.mpa.revision = Revision::One;
         self.backlog = Spool::default();
         self.phase = Phase::Idle;
         self.connect(&private_data, pause).is_ok()
+    }
+
+    /// Whether [`fall_back`](Self::fall_back) declines only because the ULP has not said if its
+    /// private data may be sent twice.
+    pub fn withholds_request(&self) -> bool {
+        self.config.reconnect.is_none() && self.unanswered().is_some_and(|it| !it.0.is_empty())
     }
 
     /// Notes that the driver is trying another of the peer's addresses.
@@ -103,8 +110,10 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     }
 
     /// Sets IRD and ORD for a ULP that agrees on them itself. A limit that the peer stated at
-    /// startup still binds.
+    /// startup still binds. Until this call, an end that would have negotiated, and whose peer stated
+    /// no IRD, keeps to an ORD of 1.
     pub fn set_read_limits(&mut self, mut ird: u16, mut ord: u16) {
+        self.expects_negotiation = false;
         let Some(agreed) = &mut self.negotiated else {
             (self.config.mpa.ird, self.config.mpa.ord) = (ird, ord);
             return;
@@ -146,6 +155,15 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
         let framing = settings.unenhanced(reply).map_err(Fault::from)?;
         let agreed = settings.conclude(reply);
+        self.outbound.opener = match agreed {
+            Ok(agreed) => agreed.rtr,
+            // Linux siw answers the offer of a Send with a Write, and waits for that.
+            Err(mpa::Error::NoMatchingRtr) if settings.rtr == RtrSet::SEND => {
+                reply.enhanced.filter(|it| it.rtr == RtrSet::WRITE).map(|_| Rtr::Write)
+            }
+            Err(_) => None,
+        };
+        self.rtr_pending = self.outbound.opener.is_some();
         // From here on a fault is reported in a Terminate.
         self.phase = Phase::Replied;
         self.adopt(agreed.unwrap_or(framing));
@@ -172,7 +190,20 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         }
     }
 
-    fn adopt(&mut self, agreed: Negotiated) {
+    /// The private data and the pause of a revision 2 Request that has drawn not one byte.
+    fn unanswered(&self) -> Option<(bytes::Bytes, bool)> {
+        let Phase::AwaitingReply { private_data, pause } = &self.phase else {
+            return None;
+        };
+        (self.config.mpa.revision == Revision::Two && self.counters.bytes_received == 0)
+            .then(|| (private_data.clone(), *pause))
+    }
+
+    fn adopt(&mut self, mut agreed: Negotiated) {
+        let stated = self.peer_frame.as_ref().and_then(|frame| frame.enhanced);
+        if self.expects_negotiation && stated.is_none_or(|it| it.ird == mpa::NO_NEGOTIATION) {
+            agreed.ord = agreed.ord.min(1);
+        }
         self.negotiated = Some(agreed);
         self.inbound.deframer = Deframer::new(agreed.receive);
         self.outbound.framer = Framer::new(agreed.transmit);

@@ -10,7 +10,11 @@ use crate::{Error, Scratch, Wait};
 
 /// A deadline is set when the driver first sees its wait, so the data path never needs the time.
 #[derive(Debug, Default)]
-pub(super) struct Timers([Option<Instant>; TIMERS.len()]);
+pub(super) struct Timers {
+    deadlines: [Option<Instant>; TIMERS.len()],
+    /// A sum of counters, which changes whenever the stream moves.
+    moved: u64,
+}
 
 #[derive(Clone, Copy)]
 enum Timer {
@@ -18,22 +22,28 @@ enum Timer {
     Receive,
     Close,
     Nudge,
+    /// Only has the driver report a [`Delivery`](super::Delivery).
+    Delivery,
 }
 
-const TIMERS: [Timer; 4] = [Timer::Startup, Timer::Receive, Timer::Close, Timer::Nudge];
+const TIMERS: [Timer; 5] =
+    [Timer::Startup, Timer::Receive, Timer::Close, Timer::Nudge, Timer::Delivery];
 
 /// Keeps every wait finite, and the sum with an `Instant` in range.
 const LONGEST: Duration = Duration::from_secs(3600);
 
+/// The nudges that a Terminate waits out behind an RTR that has no response.
+const PARTING_NUDGES: u64 = 2;
+
 impl Timers {
     #[inline]
     pub(super) fn restart_receive(&mut self) {
-        self.0[Timer::Receive as usize] = None;
+        self.deadlines[Timer::Receive as usize] = None;
     }
 
-    #[inline]
     pub(super) fn restart_close(&mut self) {
-        self.0[Timer::Close as usize] = None;
+        self.deadlines[Timer::Close as usize] = None;
+        self.deadlines[Timer::Delivery as usize] = None;
     }
 }
 
@@ -43,20 +53,33 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     #[inline]
     pub fn poll_timeout(&mut self, now: impl Fn() -> Instant) -> Option<Instant> {
         if self.counters.fpdus_received > 0 && !self.closing && !self.inbound.starved {
-            return None;
+            match self.timers.deadlines {
+                [None, None, None, None, due] if due.is_some() == self.awaits_delivery() => {
+                    return due;
+                }
+                _ => {}
+            }
         }
+        self.set_deadlines(&now)
+    }
+
+    #[inline(never)]
+    fn set_deadlines(&mut self, now: &dyn Fn() -> Instant) -> Option<Instant> {
+        self.note_movement();
         for timer in TIMERS {
             let limit = self.limit(timer);
-            let deadline = &mut self.timers.0[timer as usize];
+            let deadline = &mut self.timers.deadlines[timer as usize];
             *deadline = limit.map(|limit| deadline.unwrap_or_else(|| now() + limit.min(LONGEST)));
         }
-        self.timers.0.into_iter().flatten().min()
+        self.timers.deadlines.into_iter().flatten().min()
     }
 
     /// Acts on the deadlines that have passed by `now`.
     pub fn handle_timeout(&mut self, now: Instant, scratch: &mut Scratch) {
+        self.note_movement();
         for timer in TIMERS {
-            let expired = self.timers.0[timer as usize].take_if(|deadline| *deadline <= now);
+            let expired =
+                self.timers.deadlines[timer as usize].take_if(|deadline| *deadline <= now);
             if expired.is_none() || self.limit(timer).is_none() {
                 continue;
             }
@@ -73,10 +96,14 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                     self.fail(Error::TimedOut(Wait::Close));
                     self.finish();
                 }
+                (Timer::Nudge, _) if self.counters.nudges >= self.max_nudges() => {
+                    self.rtr_pending = false;
+                }
                 (Timer::Nudge, _) => {
                     self.counters.nudges += 1;
                     self.outbound.opener = Some(Rtr::Write);
                 }
+                (Timer::Delivery, _) => {}
             }
         }
     }
@@ -84,6 +111,30 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
     /// Whether input pauses for `error` rather than failing.
     pub(super) fn waits_out(&self, error: ddp::Error) -> bool {
         error == ddp::Error::NoBuffer && !self.config.receive_timeout.is_zero()
+    }
+
+    /// Restarts the waits that measure silence, if the stream has moved.
+    fn note_movement(&mut self) {
+        let moved = self.counters.bytes_sent + self.counters.fpdus_received + self.useful_input();
+        if std::mem::replace(&mut self.timers.moved, moved) == moved {
+            return;
+        }
+        self.timers.deadlines[Timer::Close as usize] = None;
+        // A startup frame or an RTR fits one segment. Any other first FPDU may take many.
+        if self.negotiated.is_some_and(|agreed| agreed.rtr.is_none()) {
+            self.timers.deadlines[Timer::Startup as usize] = None;
+        }
+    }
+
+    /// The count of input, but for a failed connection, which only discards it.
+    pub(super) fn useful_input(&self) -> u64 {
+        if self.error.is_none() { self.counters.bytes_received } else { 0 }
+    }
+
+    fn max_nudges(&self) -> u64 {
+        let count = self.config.nudge.count.into();
+        let answered = self.negotiated.is_some_and(|agreed| agreed.rtr == Some(Rtr::Read));
+        if self.is_parting() && !answered { PARTING_NUDGES.min(count) } else { count }
     }
 
     /// How long `timer` runs, if its wait is under way.
@@ -103,15 +154,17 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
                 waiting.then_some(config.startup_timeout)
             }
             Timer::Receive => self.inbound.starved.then_some(config.receive_timeout),
-            Timer::Close => (open && self.closing).then_some(config.close_timeout),
+            Timer::Close => (open && self.closing).then(|| self.patience(config.close_timeout)),
+            Timer::Delivery => self.delivery_interval(),
             Timer::Nudge => {
                 let sent = self.counters.nudges;
                 let due = self.role == Role::Initiator
                     && silent
                     && self.counters.fpdus_sent > 0
                     && !self.outbound.shut
-                    && sent < config.nudge.count.into();
-                due.then(|| config.nudge.delay.saturating_mul(1 << sent.min(31)))
+                    && sent < self.max_nudges();
+                let parting = self.is_parting() && self.counters.fpdus_sent > 0;
+                (due || parting).then(|| config.nudge.delay.saturating_mul(1 << sent.min(31)))
             }
         }
     }

@@ -21,7 +21,7 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         self.has_fpdus()
             || !self.backlog.is_empty()
             || out.startup.is_some()
-            || out.terminate.is_some()
+            || out.terminate.is_some() && (!self.rtr_pending || out.opener.is_some())
     }
 
     /// Calls `write`, at most once, with the next bytes of the stream: as many FPDUs as are ready,
@@ -45,10 +45,6 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             }
         };
         self.counters.bytes_sent += written as u64;
-        // A close waits while there is posted work to send and the stream moves.
-        if written > 0 && self.error.is_none() && self.sends.is_sending(self.ord()) {
-            self.timers.restart_close();
-        }
         if self.backlog.is_empty() {
             self.sends.all_sent();
             self.outbound.unhindered = self.outbound.unhindered.saturating_add(written);
@@ -92,7 +88,8 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
         if let Some(frame) = self.outbound.startup.take() {
             frame.emit(&mut scratch.batch);
         }
-        let (may_frame, terminate) = (self.may_frame(), self.outbound.terminate.take());
+        let (may_frame, parting) = (self.may_frame(), self.is_parting());
+        let terminate = self.outbound.terminate.take_if(|_| !parting);
         let (mut filled, mut written) = (Ok(false), 0);
         {
             let batch = &mut Batch::new(&mut scratch.batch);
@@ -105,6 +102,8 @@ impl<B: Source + Sink + Default, R: Region> Connection<B, R> {
             };
             if let Some(terminate) = terminate {
                 filler.terminate(&terminate);
+            } else if parting && let Some(rtr) = filler.out.opener.take() {
+                filler.opener(rtr, &mut self.sends.progress);
             } else if may_frame {
                 let sends = (&self.sends.entries, &mut self.sends.progress);
                 filled = filler.fill(sends, (&mut self.responder, &self.regions.table), ord);

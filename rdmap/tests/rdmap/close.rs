@@ -130,8 +130,12 @@ fn a_close_times_out_only_when_it_stops_making_progress() {
         end.wait(9 * SECOND);
     }
     assert_eq!((end.outcomes(), end.fin), (vec![(1, Outcome::Done)], true));
-    // The peer's own traffic does not keep it waiting.
-    end.send([&Segment::tagged(op::WRITE, REMOTE, b"")]);
+    // The peer's own traffic counts too, byte by byte.
+    for byte in end.frame(&Segment::tagged(op::WRITE, REMOTE, b"").emit()) {
+        end.send_bytes(&[byte]);
+        end.wait(9 * SECOND);
+    }
+    assert_eq!(end.conn.error(), None);
     end.wait(SECOND);
     assert_eq!(end.conn.error(), Some(&Error::TimedOut(Wait::Close)));
     assert!(end.conn.is_finished());

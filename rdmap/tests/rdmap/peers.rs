@@ -57,11 +57,11 @@ fn intel_opens_with_a_write_to_stag_0_if_that_is_chosen() {
 fn cards_as_responders() {
     for (name, answers, opener, ord) in [
         ("Chelsio", "50 02 0004 8020 4020", op::READ, 32),
-        ("Chelsio in revision 1", "40 01 0000", op::WRITE, 32),
+        ("Chelsio in revision 1", "40 01 0000", op::WRITE, 1),
         ("Intel X722", "50 02 0004 803f 4020", op::READ, 32),
-        ("Intel not negotiating", "50 02 0004 bfff 7fff", op::READ, 32),
+        ("Intel not negotiating", "50 02 0004 bfff 7fff", op::READ, 1),
         ("Windows on a T520", "50 02 0004 8010 4000", op::READ, 16),
-        ("Windows on a T404", "40 01 0008 00000010 00000000", op::WRITE, 32),
+        ("Windows on a T404", "40 01 0008 00000010 00000000", op::WRITE, 1),
     ] {
         let mut end = End::initiator(Config::default());
         end.post(1, Operation::SEND, *b"hello");

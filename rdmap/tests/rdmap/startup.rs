@@ -99,7 +99,10 @@ impl Case {
         if early && self.policy[0] == Policy::Strict && (cut != reply_len || self.rtr.is_none()) {
             assert!(cause(client).starts_with("early FPDU"), "{self:?}");
             assert_eq!(client.outcomes(), [(3, Outcome::Flushed)]);
-            assert!(cause(server).contains("Terminate 2/0/05"));
+            // An RTR goes first, and only a Read's response lets the Terminate follow at once.
+            client.wait(SECOND);
+            pair.run();
+            assert!(cause(&pair.server).contains("Terminate 2/0/05"), "{self:?}");
             return was_cut;
         }
         if self.server_first && !early && self.rtr.is_none() {
@@ -229,7 +232,7 @@ fn the_deadline_covers_a_reply_that_trickles() {
 
 #[test]
 fn a_dropped_request_is_tried_once_more_in_revision_1() {
-    let mut end = End::initiator(Config::default());
+    let mut end = End::initiator(config(|it| it.reconnect = Some(true)));
     end.post(1, Operation::SEND, *b"x");
     end.conn.connect(b"hi", false).unwrap();
     end.transmit(5);
@@ -301,10 +304,25 @@ fn a_paused_initiator_holds_early_fpdus_within_a_bound_and_loses_none() {
 }
 
 #[test]
-fn a_paused_initiator_can_walk_away() {
+fn a_terminate_waits_behind_an_unanswered_rtr_until_the_nudges_are_spent() {
+    let offers = [(RtrSet::READ, "4020", op::READ, 8), (RtrSet::WRITE, "8020", op::WRITE, 2)];
+    for (rtr, word, opcode, nudges) in offers {
+        let mut end = Script::connecting(config(|it| it.mpa.rtr = rtr), true);
+        end.send_bytes(&reply(&format!("50 02 0004 8020 {word}")));
+        end.conn.close();
+        end.drive();
+        assert_eq!((end.opcodes(), end.fin), (vec![opcode], false));
+        end.wait(11 * SECOND);
+        assert_eq!(end.opcodes(), [vec![op::WRITE; nudges], vec![op::TERMINATE]].concat());
+        assert!(end.fin);
+    }
+}
+
+#[test]
+fn a_paused_initiator_that_owes_no_rtr_just_walks_away() {
     let mut end = Script::connecting(Config::default(), true);
     end.receive(1, 8);
-    end.send_bytes(&reply(READ_REPLY));
+    end.send_bytes(&reply("50 02 0004 0020 0020"));
     end.send([&send(1, b"early")]);
     end.conn.close();
     end.drive();
