@@ -19,8 +19,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The settings of the connection. The channel chooses the queue depths, and the startup
-    /// policy of a responder or of a first call. It cannot use a shared receive queue.
+    /// The settings of the connection. The channel chooses the queue depths, whether to reconnect,
+    /// and the startup policy of a responder or of a first call. It cannot use a shared receive queue.
     pub fn transport(mut self, transport: iwarp::Config) -> Self {
         self.transport = transport;
         self
@@ -67,7 +67,7 @@ impl Config {
         self
     }
 
-    /// How long a close may take. Default: 30 s. At most an hour.
+    /// How long a close may go with nothing moving. Default: 30 s. At most an hour.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
         self.close_timeout = timeout.min(Duration::from_secs(3600));
         self
@@ -80,7 +80,8 @@ impl Config {
     pub(crate) fn connection(&self) -> iwarp::Config {
         let limits = self.limits();
         let sends = Machine::MAX_SENDS + 2 * usize::from(limits.calls);
-        let transport = self.transport.clone();
+        // A hello is mere parameters, unless it holds a first call.
+        let transport = self.transport.clone().reconnect(true);
         transport.queue_depths(sends, limits.receives.into())
     }
 }

@@ -39,6 +39,8 @@ struct State {
     machine: Machine,
     /// Why this end aborted the connection, if a post was refused.
     refusal: Option<iwarp::Error>,
+    /// The sum of the connection's counters at the last alarm.
+    moved: u64,
     leader: Option<Leader>,
     wakers: BTreeMap<(Topic, u64), Waker>,
     waker_count: u64,
@@ -76,6 +78,7 @@ impl Driver {
             state: Mutex::new(State {
                 machine,
                 refusal: None,
+                moved: 0,
                 leader: None,
                 wakers: BTreeMap::new(),
                 waker_count: 0,
@@ -192,13 +195,28 @@ impl Driver {
         if let Some(completion) = completion {
             self.complete(state, completion);
         }
-        if state.machine.poll_timeout().is_some() {
-            state.machine.handle_timeout(Instant::now());
+        if let Some(alarm) = state.machine.poll_timeout()
+            && let now = Instant::now()
+            && alarm <= now
+        {
+            if self.has_moved(state) {
+                state.machine.handle_progress(now);
+            }
+            state.machine.handle_timeout(now);
         }
         self.flush(state);
         self.announce(state);
         // One of them may have to lead.
         self.followers.notify_all();
+    }
+
+    /// Whether the connection has moved since the last call. While TCP is delivering, the connection's
+    /// own deadline tells a slow peer from a silent one.
+    fn has_moved(&self, state: &mut State) -> bool {
+        let it = self.connection.counters();
+        // A device counts operations, and no bytes.
+        let moved = it.bytes_sent + it.bytes_received + it.operations_sent + it.messages_received;
+        std::mem::replace(&mut state.moved, moved) != moved || self.connection.is_delivering()
     }
 
     fn complete(&self, state: &mut State, completion: Completion) {

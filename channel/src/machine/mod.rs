@@ -115,6 +115,9 @@ enum HangUp {
 /// In the id of a Read, tells a request from a response.
 const REQUEST_READ: u64 = 1 << 32;
 
+/// How often the driver is asked for progress within one close timeout.
+const CLOSE_CHECKS: u32 = 4;
+
 impl<E> Machine<E> {
     /// The most Sends that are posted and not complete. Reads add two for each of `local.calls`.
     pub const MAX_SENDS: usize = link::MAX_SENDS;
@@ -183,6 +186,14 @@ impl<E> Machine<E> {
         self.fail(error.map_or(Cause::HungUp, Cause::Connection));
     }
 
+    /// Reports that the connection is moving, which restarts the deadline of a close. It is enough to
+    /// look before each [`handle_timeout`](Self::handle_timeout) that is due.
+    pub fn handle_progress(&mut self, now: Instant) {
+        if let Phase::Draining(end) | Phase::Closing(end) = &mut self.phase {
+            *end = now + self.close_timeout;
+        }
+    }
+
     /// Acts on the deadlines that have passed.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.alarm.take_if(|alarm| *alarm <= now).is_none() {
@@ -190,7 +201,9 @@ impl<E> Machine<E> {
         }
         self.expire_calls(now);
         match self.phase {
-            Phase::Draining(end) | Phase::Closing(end) if end > now => self.set_alarm(end),
+            Phase::Draining(end) | Phase::Closing(end) if end > now => {
+                self.set_alarm(end.min(now + self.close_timeout / CLOSE_CHECKS));
+            }
             Phase::Draining(_) | Phase::Closing(_) => self.fail(Cause::CloseTimedOut),
             _ => {}
         }
@@ -231,7 +244,7 @@ impl<E> Machine<E> {
         if matches!(self.phase, Phase::Open) {
             let deadline = now + self.close_timeout;
             self.phase = Phase::Draining(deadline);
-            self.set_alarm(deadline);
+            self.set_alarm(now + self.close_timeout / CLOSE_CHECKS);
             self.report_all_streams();
             self.cancel_calls(&Error::Closed);
             self.drop_requests();

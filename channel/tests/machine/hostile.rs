@@ -140,7 +140,12 @@ fn a_close_that_the_peer_ignores_times_out() {
     let (mut victim, now) = (Victim::new(LIMITS), Instant::now());
     victim.end.close(now);
     victim.transmit();
-    assert_eq!(victim.end.poll_timeout(), Some(now + CLOSE_TIMEOUT));
+    let moved = now + CLOSE_TIMEOUT / 2;
+    victim.end.handle_progress(moved);
+    victim.end.handle_timeout(now + CLOSE_TIMEOUT);
+    assert!(!victim.end.is_over());
+    let now = moved;
+    assert!(victim.end.poll_timeout().unwrap() <= now + CLOSE_TIMEOUT);
     victim.end.handle_timeout(now + CLOSE_TIMEOUT);
     let Err(Error::Lost { cause, .. }) = victim.end.check_open() else {
         panic!("still closing");
