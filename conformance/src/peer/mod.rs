@@ -23,7 +23,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod fpdu;
+mod codec;
 mod segment;
 
 use std::{
@@ -34,6 +34,7 @@ use std::{
 };
 
 use iwarp::{Direction, Flow, Tap};
+pub use iwarp_naive::{Flaws, Fpdu, Marker};
 use iwarp_rdmap::mpa;
 pub use iwarp_rdmap::{
     ddp::Stag,
@@ -44,10 +45,7 @@ pub use iwarp_rdmap::{
     },
 };
 
-pub use self::{
-    fpdu::{Codec, Flaws, Fpdu, Marker},
-    segment::Segment,
-};
+pub use self::{codec::Codec, segment::Segment};
 
 /// One end of a TCP connection, driven a frame at a time.
 #[derive(Debug)]

@@ -1,6 +1,8 @@
+//! The scripted peer's typed view of a segment. Its bytes are made and read by `iwarp-naive`.
+
 use std::fmt;
 
-use bytes::{Buf, BufMut};
+use iwarp_naive::{self as naive, number, op};
 use iwarp_rdmap::{
     ddp::{Header, Stag},
     wire::{Address, AtomicRequest, AtomicResponse, Opcode, ReadRequest, Terminate},
@@ -45,20 +47,8 @@ pub struct Segment {
 impl Segment {
     /// A message of any type, on the queue or in the buffer model that the type calls for.
     pub fn new(opcode: Opcode, payload: impl AsRef<[u8]>) -> Self {
-        Self {
-            tagged: opcode.queue().is_none(),
-            last: true,
-            ddp_reserved: 0,
-            ddp_version: 1,
-            rdmap_version: 1,
-            rdmap_reserved: 0,
-            opcode: opcode as u8,
-            stag: Stag(0),
-            offset: 0,
-            queue: opcode.queue().map_or(0, |queue| queue as u32),
-            msn: None,
-            payload: payload.as_ref().to_vec(),
-        }
+        let lawful = naive::Segment::untagged(opcode as u8, 0, payload.as_ref());
+        Self::unnumbered(naive::Segment { queue: op::queue(lawful.opcode), ..lawful })
     }
 
     /// A Send.
@@ -78,7 +68,7 @@ impl Segment {
 
     /// A Read Request.
     pub fn read_request(request: ReadRequest) -> Self {
-        Self::new(Opcode::ReadRequest, request.emit())
+        Self::unnumbered(naive::Segment::read(0, request.sink, request.len, request.source))
     }
 
     /// A Read Response.
@@ -88,12 +78,12 @@ impl Segment {
 
     /// An Atomic Request.
     pub fn atomic_request(request: AtomicRequest) -> Self {
-        Self::new(Opcode::AtomicRequest, request.emit())
+        Self::unnumbered(naive::Segment::atomic(0, request.id, request.target, request.atomic))
     }
 
     /// An Atomic Response.
     pub fn atomic_response(response: AtomicResponse) -> Self {
-        Self::new(Opcode::AtomicResponse, response.emit())
+        Self::unnumbered(naive::Segment::atomic_response(0, response.id, response.original))
     }
 
     /// A Terminate.
@@ -104,49 +94,22 @@ impl Segment {
     }
 
     /// Reads a ULPDU, whatever its fields hold. Gives `None` if it ends inside its header.
-    pub fn parse(mut ulpdu: &[u8]) -> Option<Self> {
-        let (ddp, rdmap) = (ulpdu.try_get_u8().ok()?, ulpdu.try_get_u8().ok()?);
-        let (tagged, stag) = (ddp & 0x80 != 0, Stag(ulpdu.try_get_u32().ok()?));
-        let (mut queue, mut msn) = (0, None);
-        let offset = if tagged {
-            ulpdu.try_get_u64().ok()?
-        } else {
-            queue = ulpdu.try_get_u32().ok()?;
-            msn = Some(ulpdu.try_get_u32().ok()?);
-            ulpdu.try_get_u32().ok()?.into()
-        };
+    pub fn parse(ulpdu: &[u8]) -> Option<Self> {
+        let plain = naive::Segment::parse(ulpdu)?;
         Some(Self {
-            tagged,
-            last: ddp & 0x40 != 0,
-            ddp_reserved: ddp >> 2 & 0xf,
-            ddp_version: ddp & 3,
-            rdmap_version: rdmap >> 6,
-            rdmap_reserved: rdmap >> 4 & 3,
-            opcode: rdmap & 0xf,
-            stag,
-            offset,
-            queue,
-            msn,
-            payload: ulpdu.to_vec(),
+            ddp_reserved: ulpdu[0] >> 2 & 0xf,
+            rdmap_reserved: ulpdu[1] >> 4 & 3,
+            msn: plain.queue.map(|_| plain.msn),
+            ..Self::unnumbered(plain)
         })
     }
 
     /// The ULPDU. An MSN of `None` is written as 1.
     pub fn emit(&self) -> Vec<u8> {
-        let flags = u8::from(self.tagged) << 7 | u8::from(self.last) << 6;
-        let mut out = Vec::with_capacity(Header::UNTAGGED_LEN + self.payload.len());
-        out.put_u8(flags | (self.ddp_reserved & 0xf) << 2 | self.ddp_version & 3);
-        out.put_u8(self.rdmap_version << 6 | (self.rdmap_reserved & 3) << 4 | self.opcode & 0xf);
-        out.put_u32(self.stag.0);
-        if self.tagged {
-            out.put_u64(self.offset);
-        } else {
-            out.put_u32(self.queue);
-            out.put_u32(self.msn.unwrap_or(1));
-            out.put_u32(self.offset as u32);
-        }
-        out.put_slice(&self.payload);
-        out
+        let mut ulpdu = self.plain().emit();
+        ulpdu[0] |= (self.ddp_reserved & 0xf) << 2;
+        ulpdu[1] |= (self.rdmap_reserved & 3) << 4;
+        ulpdu
     }
 
     /// Cuts the segment into pieces that carry at most `len` bytes each.
@@ -178,14 +141,48 @@ impl Segment {
 
     /// The request, if this is a whole Read Request.
     pub fn as_read_request(&self) -> Option<ReadRequest> {
-        let request = ReadRequest::parse(&self.payload).ok();
-        request.filter(|_| self.is(Opcode::ReadRequest))
+        (self.is(Opcode::ReadRequest) && self.payload.len() == 28).then(|| {
+            let [sink, source] = [0, 16].map(|at| self.plain().address(at));
+            ReadRequest { sink, len: number(&self.payload[12..16]) as u32, source }
+        })
     }
 
     /// The contents, if this is a Terminate. Linux siw's mirrored layout is understood.
     pub fn as_terminate(&self) -> Option<Terminate> {
         let terminate = Terminate::parse(&self.payload, false).ok();
         terminate.filter(|_| self.is(Opcode::Terminate))
+    }
+
+    fn unnumbered(plain: naive::Segment) -> Self {
+        Self {
+            tagged: plain.queue.is_none(),
+            last: plain.last,
+            ddp_reserved: 0,
+            ddp_version: plain.ddp_version,
+            rdmap_version: plain.rdmap_version,
+            rdmap_reserved: 0,
+            opcode: plain.opcode,
+            stag: Stag(plain.stag),
+            offset: plain.offset,
+            queue: plain.queue.unwrap_or(0),
+            msn: None,
+            payload: plain.payload,
+        }
+    }
+
+    /// All but the reserved bits, with each field cut to its width.
+    fn plain(&self) -> naive::Segment {
+        naive::Segment {
+            last: self.last,
+            ddp_version: self.ddp_version & 3,
+            rdmap_version: self.rdmap_version & 3,
+            opcode: self.opcode & 0xf,
+            stag: self.stag.0,
+            queue: (!self.tagged).then_some(self.queue),
+            msn: self.msn.unwrap_or(1),
+            offset: self.offset,
+            payload: self.payload.clone(),
+        }
     }
 
     fn at(self, Address { stag, offset }: Address) -> Self {

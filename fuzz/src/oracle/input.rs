@@ -93,7 +93,7 @@ impl Oracle {
     fn follow_fpdus(&mut self) {
         let mut used = 0;
         while self.stage == Stage::Open && self.failure.is_none() {
-            let mut stream = self.stream.clone();
+            let mut stream = self.stream;
             let (ulpdu, len) = match stream.parse(&self.inbox[used..]) {
                 None => break,
                 Some(Err(code)) => return self.fault([2, 0, code], &[], false),

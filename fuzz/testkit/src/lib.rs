@@ -6,16 +6,14 @@
 
 mod buffer;
 mod end;
-pub mod naive;
 mod pair;
 mod script;
-mod segment;
 
 pub use buffer::{Buffer, STALE, pattern};
 pub use end::{Connection, End};
+pub use iwarp_naive::{self as naive, Segment, op};
 pub use pair::Pair;
 pub use script::Script;
-pub use segment::{Segment, op};
 
 /// The bytes that `text` spells in hexadecimal, with any spacing.
 pub fn hex(text: &str) -> Vec<u8> {

@@ -1,6 +1,6 @@
-use iwarp_rdmap::wire::{Address, Atomic};
+//! DDP segments and the RDMAP messages in them.
 
-use crate::naive::number;
+use iwarp_rdmap::wire::{Address, Atomic};
 
 /// The opcodes of RFC 5040 section 4.1 and RFC 7306 section 4.1.
 #[expect(missing_docs)]
@@ -160,6 +160,11 @@ impl Segment {
             payload: payload.to_vec(),
         })
     }
+}
+
+/// A big-endian field of up to eight bytes.
+pub fn number(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
 }
 
 fn address(at: Address) -> Vec<u8> {

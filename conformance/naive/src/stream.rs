@@ -1,14 +1,14 @@
-//! FPDUs, a word at a time. The stack's own framer cannot break a rule, and its deframer hides what
-//! a receiver must ignore, so neither will do for a peer that tests them.
+//! FPDUs, a word at a time (RFC 5044 section 4).
 
-use iwarp_rdmap::mpa::{Framing, MARKER_INTERVAL};
+use iwarp_rdmap::mpa::Framing;
 
-/// Frames and deframes one direction of a stream (RFC 5044 section 4).
+/// One direction of an FPDU stream.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Codec {
-    framing: Framing,
-    /// The stream offset of the next FPDU.
-    position: usize,
+pub struct Stream {
+    /// Markers and CRC.
+    pub framing: Framing,
+    /// The bytes since the startup frame.
+    pub offset: usize,
 }
 
 /// Departures from the FPDU format. The default is none.
@@ -48,28 +48,23 @@ pub struct Marker {
     pub due: u32,
 }
 
-impl Codec {
-    /// A codec at the first byte after the startup frame.
+impl Stream {
+    /// A stream at its first byte.
     pub fn new(framing: Framing) -> Self {
-        Self { framing, position: 0 }
+        Self { framing, offset: 0 }
     }
 
-    /// How this direction is framed.
-    pub fn framing(&self) -> Framing {
-        self.framing
+    /// The next FPDU, with no flaw.
+    pub fn frame(&mut self, ulpdu: &[u8]) -> Vec<u8> {
+        self.frame_flawed(ulpdu, Flaws::default())
     }
 
-    /// The bytes of all FPDUs so far.
-    pub fn position(&self) -> usize {
-        self.position
-    }
-
-    /// The next FPDU of the stream. With CRCs off, its CRC field is zero.
+    /// The next FPDU. With CRCs off, its CRC field is zero.
     ///
     /// # Panics
     ///
     /// If `ulpdu` is longer than 65,535 bytes.
-    pub fn frame(&mut self, ulpdu: &[u8], flaws: Flaws) -> Vec<u8> {
+    pub fn frame_flawed(&mut self, ulpdu: &[u8], flaws: Flaws) -> Vec<u8> {
         let len = u16::try_from(ulpdu.len()).expect("a ULPDU of at most 65,535 bytes");
         let mut bare = [&len.to_be_bytes(), ulpdu].concat();
         bare.resize(bare.len().next_multiple_of(4), flaws.pad);
@@ -83,8 +78,23 @@ impl Codec {
         }
         let crc = if self.framing.crc { crc32c::crc32c(&wire) } else { 0 };
         wire.extend((crc ^ flaws.crc).to_le_bytes());
-        self.position += wire.len();
+        self.offset += wire.len();
         wire
+    }
+
+    /// The ULPDU that `input` starts with and the length of its FPDU, or else the error code of
+    /// section 8. `None` until the FPDU is whole.
+    pub fn parse(&mut self, input: &[u8]) -> Option<Result<(Vec<u8>, usize), u8>> {
+        let mut after = *self;
+        let fpdu = after.deframe(input)?;
+        if self.framing.crc && !fpdu.crc_matches {
+            return Some(Err(2));
+        }
+        if fpdu.markers.iter().any(|it| it.value & 0xfffc != it.due) {
+            return Some(Err(3));
+        }
+        *self = after;
+        Some(Ok((fpdu.ulpdu, fpdu.wire.len())))
     }
 
     /// Takes the FPDU that `input` starts with, or gives `None` until all of it is there.
@@ -104,7 +114,7 @@ impl Codec {
             }
             at += 4;
         };
-        self.position += at + 4;
+        self.offset += at + 4;
         Some(Fpdu {
             wire: input[..at + 4].to_vec(),
             ulpdu: bare[2..end].to_vec(),
@@ -116,32 +126,37 @@ impl Codec {
 
     /// The marker that is due `at` bytes into the next FPDU, if one is.
     fn marker_at(&self, at: usize) -> Option<u32> {
-        let due = |at: usize| {
-            self.framing.markers && (self.position + at).is_multiple_of(MARKER_INTERVAL)
-        };
+        let due = |at: usize| self.framing.markers && (self.offset + at).is_multiple_of(512);
         let length_field = if due(0) { 4 } else { 0 };
         due(at).then(|| at.saturating_sub(length_field) as u32 & 0xffff)
     }
 }
 
+/// Makes the last four bytes of `fpdu` the CRC of the others.
+pub fn seal(fpdu: &mut [u8]) {
+    let (covered, crc) = fpdu.split_last_chunk_mut().expect("a CRC field");
+    *crc = crc32c::crc32c(covered).to_le_bytes();
+}
+
 #[cfg(test)]
 mod tests {
-    use super::{super::Segment, *};
+    use super::*;
+    use crate::{Segment, op};
 
     const MARKED: Framing = Framing { markers: true, crc: true };
 
     #[test]
     fn figures_5_and_6_of_rfc_5044() {
-        let send = |msn| Segment { msn: Some(msn), ..Segment::send([0; 24]) };
+        let send = |msn| Segment::untagged(op::SEND, msn, &[0; 24]);
         let zeros = "00".repeat(24);
         let first = format!("00000000002a414300000000000000000000000100000000{zeros}52239983");
         let second = format!("002a41430000000000000000000000020000000000000014{zeros}84925898");
-        for (position, segment, expected) in [(0, send(1), first), (0x1ec, send(2), second)] {
-            let codec = Codec { framing: MARKED, position };
-            let wire = { codec }.frame(&segment.emit(), Flaws::default());
+        for (offset, segment, expected) in [(0, send(1), first), (0x1ec, send(2), second)] {
+            let stream = Stream { framing: MARKED, offset };
+            let wire = { stream }.frame(&segment.emit());
             assert_eq!(hex::encode(&wire), expected);
-            assert_eq!({ codec }.deframe(&wire[..wire.len() - 1]), None);
-            let fpdu = { codec }.deframe(&wire).unwrap();
+            assert_eq!({ stream }.deframe(&wire[..wire.len() - 1]), None);
+            let fpdu = { stream }.deframe(&wire).unwrap();
             assert!(fpdu.crc_matches);
             assert_eq!(fpdu.markers[0].value, fpdu.markers[0].due);
             assert_eq!(Segment::parse(&fpdu.ulpdu), Some(segment));
@@ -151,8 +166,8 @@ mod tests {
     #[test]
     fn flaws_are_seen_as_sent() {
         let flaws = Flaws { pad: 7, marker: 3, crc: 1 };
-        let wire = Codec::new(MARKED).frame(&[1; 601], flaws);
-        let fpdu = Codec::new(MARKED).deframe(&wire).unwrap();
+        let wire = Stream::new(MARKED).frame_flawed(&[1; 601], flaws);
+        let fpdu = Stream::new(MARKED).deframe(&wire).unwrap();
         let markers: Vec<_> = fpdu.markers.iter().map(|it| (it.at, it.value)).collect();
         assert_eq!(markers, [(0, 3), (512, 508 ^ 3)]);
         assert_eq!((fpdu.pad, fpdu.crc_matches), (vec![7], false));
