@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use iwarp::policy::Early;
 use iwarp::{
-    Backend, Buffer, CompletionQueue, Config, Connection, Error, Incoming, Kind, Listener,
+    Backend, Buffer, CompletionQueue, Config, Connection, Error, Incoming, Kind, Listener, Nudge,
     Outgoing, RemoteBuffer, Revision, Rtr, RtrSet, Stag, TerminateCode, Wait,
 };
 use iwarp_conformance::lab::{self, DEADLINE, GUEST, HOST, Lab, Process};
@@ -47,6 +47,27 @@ fn rdma_client_is_answered_in_both_revisions() {
         await_messages(&queue, 1, HELLO_LEN);
         post_sends(&connection, 1, HELLO_LEN);
         assert!(client.succeed().contains("rdma_client: end 0"));
+    }
+}
+
+/// The kernel would crash if any of these ended before siw had taken an RTR.
+#[test]
+#[ignore = "needs the siw lab"]
+fn siw_is_established_before_an_initiator_gives_up() {
+    let lab = Lab::enter();
+    for way in ["dropped", "aborted", "no RTR in common"] {
+        let queue = CompletionQueue::new().unwrap();
+        let rtr = if way == "no RTR in common" { RtrSet::SEND } else { RtrSet::READ };
+        // A Write RTR has no response, so the nudges alone give an emulated guest its time.
+        let config = patient().rtr(rtr).nudge(Nudge { count: 8, delay: Duration::from_secs(1) });
+        let (mut server, outgoing) = dial(&lab, "stdbuf -oL rping -s -d -a", &queue, config);
+        match way {
+            "dropped" => drop(outgoing.request(&[]).unwrap()),
+            "aborted" => outgoing.connect(&[]).unwrap().abort(),
+            _ => _ = outgoing.connect(&[]).unwrap_err(),
+        }
+        server.await_output("RDMA_CM_EVENT_ESTABLISHED");
+        server.await_output("RDMA_CM_EVENT_DISCONNECTED");
     }
 }
 

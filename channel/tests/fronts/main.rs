@@ -5,6 +5,7 @@ mod blocking;
 mod common;
 mod datagram;
 mod on_tokio;
+mod slowness;
 mod startup;
 
 use std::thread;
