@@ -69,8 +69,8 @@ fn auto_moves_to_tcp_for_long_private_data() {
     in_guest(|| {
         let (near, far) = (CompletionQueue::new().unwrap(), CompletionQueue::new().unwrap());
         let listener = Listener::bind((GUEST, 0), &patient()).unwrap();
-        let outgoing =
-            Outgoing::new(listener.local_addr(), &near, &patient().software_devices(true)).unwrap();
+        let config = patient().software_devices(true).max_private_data(252);
+        let outgoing = Outgoing::new(listener.local_addr(), &near, &config).unwrap();
         assert_eq!(outgoing.backend(), Backend::Rnic);
         let region = outgoing.expose(Buffer::from(b"exposed".to_vec()), Access::READ).unwrap();
         outgoing.receive(1, Buffer::zeroed(1000)).unwrap();
