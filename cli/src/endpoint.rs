@@ -2,14 +2,16 @@
 
 use std::{
     io::{self, Write},
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     path::PathBuf,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use iwarp::{Config, Listener, Nudge, Revision, RtrSet, Tap, policy};
+
+use crate::address::{self, Address};
 
 #[derive(clap::Args)]
 pub(crate) struct Endpoint {
@@ -19,10 +21,10 @@ pub(crate) struct Endpoint {
     /// Be the client
     #[arg(short, long)]
     pub(crate) client: bool,
-    /// The address or host name to listen on or connect to [default: loopback]
-    #[arg(short, long)]
-    address: Option<String>,
-    /// The TCP port [default: 7174, or any when running both ends]
+    /// Where to listen or connect [default: loopback]
+    #[arg(short, long, value_name = address::SYNTAX)]
+    address: Option<Address>,
+    /// The TCP port, if the address has none [default: 7174, or any when running both ends]
     #[arg(short, long)]
     port: Option<u16>,
 
@@ -85,7 +87,6 @@ enum Rtr {
 }
 
 const CONNECTION: &str = "Connection";
-const LOOPBACK: &str = "127.0.0.1";
 
 impl Endpoint {
     /// Calls `run` with the settings of the end that was asked for, and sees the capture through.
@@ -119,9 +120,13 @@ impl Endpoint {
     }
 
     fn resolve(&self, default_port: u16) -> Result<Vec<SocketAddr>> {
-        let host = self.address.as_deref().unwrap_or(LOOPBACK).trim_matches(['[', ']']);
-        let addresses = (host, self.port.unwrap_or(default_port)).to_socket_addrs();
-        Ok(addresses.with_context(|| format!("resolving {host:?}"))?.collect())
+        let address = self.address.clone().unwrap_or_else(Address::loopback);
+        match (address.port, self.port) {
+            (Some(one), Some(other)) if one != other => {
+                bail!("-a gives port {one} and -p gives {other}: leave one out")
+            }
+            _ => address.resolve(self.port.unwrap_or(default_port)),
+        }
     }
 
     fn untapped(&self) -> Config {

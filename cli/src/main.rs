@@ -1,5 +1,6 @@
 //! The `iwarp` command.
 
+mod address;
 mod conform;
 mod decode;
 mod devices;

@@ -51,6 +51,22 @@ fn siw_as_initiator_in_the_peer_to_peer_model_sends_its_rtr() {
     assert_eq!((counts, report.outcomes.len()), ([5, 3], 8), "{:#}", report.to_json());
 }
 
+#[test]
+#[ignore = "needs the siw lab"]
+fn rping_without_its_persistent_option_draws_a_hint() {
+    let lab = Lab::enter();
+    let port = lab.port();
+    let mut server = lab.guest(format!("rping -s -a {GUEST} -p {port}"));
+    server.await_port(port);
+    let cases = Vec::from_iter(Case::all().filter(|case| case.matches("crc/")));
+    let report = suite::run(&Target::responder([(GUEST, port).into()]), &cases, &options(), |_| ());
+    assert!(
+        report.lost.as_ref().is_some_and(|why| why.ends_with("without -P")),
+        "{:?}",
+        report.lost
+    );
+}
+
 fn initiator(lab: &Lab, loops: usize) -> (Target, Process) {
     let port = lab.port();
     // First, since an `rping -c` that is refused never exits.
@@ -96,5 +112,11 @@ fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
     }
     let counts = [Verdict::Pass, Verdict::Fail, Verdict::Skip].map(|it| report.count(it));
     println!("{target:?}: {counts:?} pass, fail and skip; bare closes: {cut:#?}");
+    let failed = report.outcomes.iter().filter(|it| it.verdict == Verdict::Fail);
+    println!(
+        "failed: {:?}\nskipped: {:?}",
+        Vec::from_iter(failed.map(|it| it.case)),
+        report.skips()
+    );
     assert!(counts[0] >= least_passed, "{counts:?}");
 }

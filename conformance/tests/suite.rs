@@ -54,6 +54,30 @@ fn expected_failures_name_real_cases() {
     assert_eq!(error.to_string(), r#"line 2: there is no case named "crc/generated""#);
 }
 
+#[test]
+fn the_case_names_of_0_1_0_remain() {
+    let names = include_str!("fixtures/0.1.0.case-names");
+    assert_eq!(listed(names.as_bytes()).len(), 427);
+}
+
+#[test]
+fn expected_failures_of_0_1_0_read_the_same_however_they_were_saved() {
+    let text = include_str!("fixtures/0.1.0.expected-failures");
+    let names = BTreeSet::from_iter(
+        text.lines().filter(|it| it.contains("/") && !it.starts_with('#')).map(String::from),
+    );
+    assert_eq!((listed(text.as_bytes()), names.len()), (names.clone(), 28));
+    // With the mark in front of a comment, and in front of a name.
+    for text in [text, &text[text.find("responder/").unwrap()..]] {
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        assert_eq!(listed(windows.as_bytes()), names);
+        assert!(windows.parse::<ExpectedFailures>().is_ok());
+        // What PowerShell 5 makes of `>`.
+        let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
+        assert_eq!(listed(&utf16), names);
+    }
+}
+
 /// `iwarp ping` opens its buffers only as far as rping needs, which must not count against it.
 #[test]
 fn a_foreign_responder_of_either_revision_fails_nothing() {
@@ -147,6 +171,11 @@ fn lost(address: SocketAddr, timeout: Duration) -> String {
     assert_eq!(unless(&report, &[Verdict::Inconclusive]), [""; 0]);
     assert!(!report.is_success(&ExpectedFailures::default()));
     report.lost.unwrap()
+}
+
+fn listed(file: &[u8]) -> BTreeSet<String> {
+    let expected = ExpectedFailures::from_bytes(file).unwrap();
+    Case::all().filter(|&it| expected.contains(it)).map(|it| it.name()).collect()
 }
 
 fn select(pattern: &str) -> Vec<Case> {

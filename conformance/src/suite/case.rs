@@ -2,34 +2,17 @@
 
 use std::{fmt, sync::LazyLock};
 
-use serde::Serialize;
-
-use super::{cases, check::Check, trial::Trial};
+use super::{
+    cases,
+    role::Role,
+    spec::{Level, Spec},
+};
 
 /// One rule, tested with the target in one role.
 #[derive(Clone, Copy)]
 pub struct Case {
     role: Role,
     pub(super) spec: &'static Spec,
-}
-
-/// The MPA role that the target plays.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
-    /// It takes the Request.
-    Responder,
-    /// It sends the Request.
-    Initiator,
-}
-
-/// How firmly the RFC asks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Level {
-    /// A requirement.
-    Must,
-    /// A recommendation.
-    Should,
 }
 
 impl Case {
@@ -108,93 +91,5 @@ impl Case {
 impl fmt::Debug for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Responder => "responder",
-            Self::Initiator => "initiator",
-        })
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Must => "MUST",
-            Self::Should => "SHOULD",
-        })
-    }
-}
-
-/// A row of the table of cases. It stands for both roles unless it names one.
-pub(super) struct Spec<Body = Box<dyn Fn(&mut Trial<'_>) -> Check + Send + Sync>> {
-    name: &'static str,
-    rfc: u16,
-    section: &'static str,
-    level: Level,
-    rule: &'static str,
-    only: Option<Role>,
-    after: Option<&'static str>,
-    disruptive: bool,
-    pub(super) body: Body,
-}
-
-pub(super) fn must(rfc: u16, section: &'static str, name: &'static str) -> Spec<()> {
-    Spec {
-        name,
-        rfc,
-        section,
-        level: Level::Must,
-        rule: "",
-        only: None,
-        after: None,
-        disruptive: false,
-        body: (),
-    }
-}
-
-pub(super) fn should(rfc: u16, section: &'static str, name: &'static str) -> Spec<()> {
-    Spec { level: Level::Should, ..must(rfc, section, name) }
-}
-
-impl Spec<()> {
-    pub(super) fn rule(self, rule: &'static str) -> Self {
-        Self { rule, ..self }
-    }
-
-    pub(super) fn only(self, role: Role) -> Self {
-        let only = Some(role);
-        Self { only, ..self }
-    }
-
-    /// Skips the case unless the one named passes, so that one cause is one failure.
-    pub(super) fn after(self, name: &'static str) -> Self {
-        let after = Some(name);
-        Self { after, ..self }
-    }
-
-    pub(super) fn disruptive(self) -> Self {
-        let disruptive = true;
-        Self { disruptive, ..self }
-    }
-
-    pub(super) fn check(
-        self,
-        body: impl Fn(&mut Trial<'_>) -> Check + Send + Sync + 'static,
-    ) -> Spec {
-        Spec {
-            name: self.name,
-            rfc: self.rfc,
-            section: self.section,
-            level: self.level,
-            rule: self.rule,
-            only: self.only,
-            after: self.after,
-            disruptive: self.disruptive,
-            body: Box::new(body),
-        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::{Debug, Display};
 
+use super::skip::SkipReason;
+
 /// The result of one step of a case.
 pub(super) type Check<T = ()> = Result<T, Stop>;
 
@@ -9,7 +11,7 @@ pub(super) type Check<T = ()> = Result<T, Stop>;
 #[derive(Clone, Debug)]
 pub(super) enum Stop {
     Fail { expected: String, got: String },
-    Skip(String),
+    Skip(SkipReason, String),
     Inconclusive(String),
 }
 
@@ -37,12 +39,13 @@ pub(super) fn same<T: PartialEq + Debug>(field: &str, got: T, expected: T) -> Ch
     fail(format!("{field} {}", show(expected)), show(got))
 }
 
-/// Skips the case unless the target has what it needs.
+/// Skips the case unless the target has the optional feature that it needs.
 pub(super) fn require(holds: bool, otherwise: &str) -> Check {
-    match holds {
-        true => Ok(()),
-        false => Err(Stop::Skip(otherwise.to_owned())),
-    }
+    if holds { Ok(()) } else { skip(SkipReason::Optional, otherwise) }
+}
+
+pub(super) fn skip<T>(reason: SkipReason, detail: &str) -> Check<T> {
+    Err(Stop::Skip(reason, detail.to_owned()))
 }
 
 /// Marks a step that only prepares a case: if it goes wrong, the rule was never put to the test.

@@ -3,38 +3,25 @@
 use std::{
     collections::HashMap,
     sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        OnceLock,
+        atomic::{AtomicUsize, Ordering},
     },
     thread,
-    time::{Duration, Instant},
+    time::{Instant, SystemTime},
 };
 
 use super::{
-    Case, Outcome, Report, Role, Target, Verdict,
-    check::{Check, Stop},
+    case::Case,
+    check::{Check, Stop, skip},
+    health::Health,
+    options::Options,
+    report::{Outcome, Report, Verdict},
+    role::Role,
+    skip::SkipReason,
+    target::{Target, driver::Driver},
     trial::{Opening, Trial},
 };
 use crate::peer::Error;
-
-/// How a run is paced.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// How long the target may take over anything that it owes. Default: 5 s.
-    pub timeout: Duration,
-    /// How long the target is watched where it must stay silent. Default: 200 ms.
-    pub quiet: Duration,
-    /// The longest startup timeout that counts as reasonable, and how long the first initiator is
-    /// waited for. Default: 65 s.
-    pub startup_limit: Duration,
-    /// How many cases run at once. Default: 16.
-    pub jobs: usize,
-    /// Whether a foreign target gets the cases with malformed lengths. Default: no.
-    pub disruptive: bool,
-    /// Once this is true, no more connections are made, and the run ends as [`Report::lost`].
-    /// Default: never.
-    pub interrupted: fn() -> bool,
-}
 
 /// Runs those of `cases` whose role the target plays. `progress` hears of each as it ends.
 pub fn run(
@@ -44,14 +31,11 @@ pub fn run(
     progress: impl Fn(&Outcome) + Sync,
 ) -> Report {
     let cases: Vec<_> = cases.iter().filter(|it| target.plays(it.role())).collect();
+    let (driver, started) = (&*target.driver, SystemTime::now());
     let run = Run {
-        target,
-        options,
-        turn: Mutex::new(()),
-        open: AtomicUsize::new(0),
-        met: AtomicBool::new(false),
+        driver,
+        health: Health::new(options, driver.is_foreign()),
         opening: OnceLock::new(),
-        lost: OnceLock::new(),
         outcomes: Case::all().map(|it| (it.name(), OnceLock::new())).collect(),
     };
     let probe = || cases.first().map(|case| run.probe(case.role()));
@@ -70,70 +54,34 @@ pub fn run(
     probe();
     Report {
         outcomes: cases.iter().map(|&&it| run.outcome(it).clone()).collect(),
-        lost: run.lost.get().cloned(),
+        lost: run.health.lost.get().cloned(),
+        target: driver.describe(),
+        device: target.device.clone(),
+        started,
     }
 }
 
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            timeout: Duration::from_secs(5),
-            quiet: Duration::from_millis(200),
-            startup_limit: Duration::from_secs(65),
-            jobs: 16,
-            disruptive: false,
-            interrupted: || false,
-        }
-    }
-}
-
-/// What the cases of one run share.
-pub(super) struct Run<'a> {
-    pub(super) target: &'a Target,
-    pub(super) options: &'a Options,
-    /// Held by the one case that is starting a connection to a foreign target.
-    pub(super) turn: Mutex<()>,
-    /// How many connections to the target are open.
-    pub(super) open: AtomicUsize,
-    /// Whether the target has ever been reached.
-    pub(super) met: AtomicBool,
+struct Run<'a> {
+    driver: &'a dyn Driver,
+    health: Health<'a>,
     /// How connections with a foreign target open.
-    pub(super) opening: OnceLock<Opening>,
-    lost: OnceLock<String>,
+    opening: OnceLock<Opening>,
     outcomes: HashMap<String, OnceLock<Outcome>>,
 }
 
 impl Run<'_> {
     /// Passes on the verdict of `case` to one that depends on it.
-    pub(super) fn needs(&self, case: Case) -> Check {
+    fn needs(&self, case: Case) -> Check {
         let outcome = self.outcome(case);
+        if let Some(reason) = outcome.skipped {
+            return skip(reason, &outcome.detail);
+        }
+        let name = case.name();
         match outcome.verdict {
             Verdict::Pass => Ok(()),
-            Verdict::Fail => Err(Stop::Skip(format!("needs {}, which failed", case.name()))),
-            Verdict::Skip => Err(Stop::Skip(outcome.detail.clone())),
-            Verdict::Inconclusive => {
-                let name = case.name();
-                Err(Stop::Inconclusive(format!("needs {name}, which was inconclusive")))
-            }
+            Verdict::Fail => skip(SkipReason::Prerequisite, &format!("needs {name}, which failed")),
+            _ => Err(Stop::Inconclusive(format!("needs {name}, which was inconclusive"))),
         }
-    }
-
-    /// Fails once the target has died or hung, or the run is interrupted.
-    pub(super) fn alive(&self) -> Check {
-        if (self.options.interrupted)() {
-            self.lost.get_or_init(|| "interrupted".to_owned());
-        }
-        let stop = |why| Err(Stop::Inconclusive(format!("not run: {why}")));
-        self.lost.get().map_or(Ok(()), stop)
-    }
-
-    /// Records that the target has died or hung.
-    pub(super) fn lose(&self, what: &str, cause: &str) -> Stop {
-        let why = self.lost.get_or_init(|| match self.met.load(Ordering::Relaxed) {
-            true => format!("the target {what}: {cause}"),
-            false => format!("the target cannot be reached: {cause}"),
-        });
-        Stop::Inconclusive(format!("not run: {why}"))
     }
 
     fn outcome(&self, case: Case) -> &Outcome {
@@ -141,49 +89,58 @@ impl Run<'_> {
     }
 
     fn judge(&self, case: Case) -> Outcome {
-        let mut trial = Trial::new(self, case.role());
+        let needs = |topic: &str| self.needs(Case::named(case.role(), topic));
+        let opening = *self.opening.get().unwrap_or(&Opening::PeerToPeer);
+        let mut trial = Trial::new(self.driver, &self.health, case.role(), opening, &needs);
         let ready = self.ready(case);
         let start = Instant::now();
         let result = ready.clone().and_then(|()| (case.spec.body)(&mut trial));
         let time = start.elapsed();
+        let mut skipped = None;
         let (verdict, mut detail) = match result {
             Ok(()) => (Verdict::Pass, String::new()),
             Err(Stop::Fail { expected, got }) => {
                 (Verdict::Fail, format!("expected: {expected}\ngot: {got}"))
             }
-            Err(Stop::Skip(why)) => (Verdict::Skip, why),
+            Err(Stop::Skip(reason, why)) => {
+                skipped = Some(reason);
+                (Verdict::Skip, why)
+            }
             Err(Stop::Inconclusive(why)) => (Verdict::Inconclusive, why),
         };
         let bad = matches!(verdict, Verdict::Fail | Verdict::Inconclusive);
-        if bad && ready.is_ok() && self.alive().is_ok() {
+        if bad && ready.is_ok() && self.health.alive().is_ok() {
             self.probe(case.role());
-            if let Some(why) = self.lost.get() {
+            if let Some(why) = self.health.lost.get() {
                 detail += &format!("\nthen {why}");
             }
         }
         if verdict == Verdict::Fail {
             detail = format!("{}\n{detail}", case.rule());
         }
-        Outcome { case, verdict, detail, time, capture: trial.into_capture().filter(|_| bad) }
+        let capture = trial.into_capture().filter(|_| bad || self.health.options.capture_all);
+        Outcome { case, verdict, detail, skipped, time, capture }
     }
 
     fn ready(&self, case: Case) -> Check {
-        self.alive()?;
-        let allowed = !case.is_disruptive() || self.options.disruptive || self.target.is_own();
-        super::check::require(allowed, "disruptive, and not asked for")?;
+        self.health.alive()?;
+        if case.is_disruptive() && self.health.foreign && !self.health.options.disruptive {
+            return skip(SkipReason::Disruptive, "disruptive, and not asked for");
+        }
         case.prerequisite().map_or(Ok(()), |it| self.needs(it))
     }
 
     /// Checks that a foreign target still takes part in startup. The first time, it also finds the
     /// first of the openings that suits the target.
     fn probe(&self, role: Role) {
-        if self.target.is_own() {
+        if !self.health.foreign {
             return;
         }
         let known = self.opening.get().map(std::slice::from_ref);
         let openings = known.unwrap_or(&Opening::ALL);
         let works = |opening: &&Opening| {
-            let Ok(mut s) = Trial::new(self, role).dial_as(**opening) else {
+            let mut trial = Trial::new(self.driver, &self.health, role, **opening, &|_| Ok(()));
+            let Ok(mut s) = trial.dial_once() else {
                 return true;
             };
             let frame = s.frame();
@@ -195,7 +152,7 @@ impl Run<'_> {
                     opening.fits(&s)
                 }
                 Err(error @ Error::TimedOut(_)) => {
-                    self.lose("hangs", &format!("a lawful Request drew {error}"));
+                    self.health.lose("hangs", &format!("a lawful Request drew {error}"));
                     true
                 }
                 Err(_) => false,

@@ -2,29 +2,34 @@
 
 use std::{
     io::{self, Write},
+    net::TcpStream,
     sync::{Arc, Mutex, PoisonError, atomic::Ordering},
     thread,
 };
 
-use iwarp::{Config, Tap};
+use iwarp::Tap;
 
 use super::{
-    Case, Role,
-    check::{Check, Stop, fail, require, setup},
-    own::{App, Stack, Ulp},
-    runner::Run,
+    check::{Check, Stop, fail, setup},
+    health::Health,
+    role::Role,
     session::Session,
-    target::{self, Kind},
+    target::driver::{Driver, Endpoint, Patience},
+    ulp::{App, Settings},
 };
 use crate::peer::{self, Error, FrameKind, Peer, RtrSet};
 
 pub(super) struct Trial<'a> {
     /// The target's role.
     pub(super) role: Role,
-    /// How our own stack is set up, if it is the target. Read at the first connection.
-    pub(super) ulp: Ulp,
-    run: &'a Run<'a>,
-    stack: Option<Stack>,
+    /// How the target's ULP is set up, if it can be. Read at the first connection.
+    pub(super) ulp: Settings,
+    driver: &'a dyn Driver,
+    health: &'a Health<'a>,
+    opening: Opening,
+    /// Passes on the verdict of another case.
+    needs: &'a dyn Fn(&str) -> Check,
+    endpoint: Option<Box<dyn Endpoint + 'a>>,
     capture: Capture,
     tap: Tap,
 }
@@ -48,73 +53,57 @@ impl Opening {
 }
 
 impl<'a> Trial<'a> {
-    pub(super) fn new(run: &'a Run<'a>, role: Role) -> Self {
+    pub(super) fn new(
+        driver: &'a dyn Driver,
+        health: &'a Health<'a>,
+        role: Role,
+        opening: Opening,
+        needs: &'a dyn Fn(&str) -> Check,
+    ) -> Self {
         let capture = Capture::default();
         Self {
             role,
-            ulp: Ulp::new(run.options),
-            run,
-            stack: None,
+            ulp: Settings::default(),
+            driver,
+            health,
+            opening,
+            needs,
+            endpoint: None,
             tap: Tap::new(capture.clone()).expect("memory takes every write"),
             capture,
         }
     }
 
     pub(super) fn is_own(&self) -> bool {
-        self.run.target.is_own()
-    }
-
-    /// Changes the settings of our own stack, if it is the target.
-    pub(super) fn tune(&mut self, change: impl FnOnce(Config) -> Config) {
-        self.ulp.config = change(self.ulp.config.clone());
+        !self.health.foreign
     }
 
     /// Skips the case unless another, besides its prerequisite, passes.
     pub(super) fn needs(&self, topic: &str) -> Check {
-        self.run.needs(Case::named(self.role, topic))
+        (self.needs)(topic)
     }
 
     /// A connection on which the suite has sent nothing. An initiator's Request is in.
     pub(super) fn dial(&mut self) -> Check<Session<'a>> {
-        let opening = *self.run.opening.get().unwrap_or(&Opening::PeerToPeer);
         // An initiator whose Request another case left unanswered may come back in revision 1.
-        for _ in 0..self.run.options.jobs {
-            let s = self.dial_as(opening)?;
-            if opening.fits(&s) {
+        for _ in 0..self.health.options.jobs {
+            let s = self.dial_once()?;
+            if self.opening.fits(&s) {
                 return Ok(s);
             }
         }
-        self.dial_as(opening)
+        self.dial_once()
     }
 
-    pub(super) fn dial_as(&mut self, opening: Opening) -> Check<Session<'a>> {
-        let Run { options, open, .. } = self.run;
-        let take_turn = || self.run.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut turn = (!self.is_own()).then(take_turn);
-        self.run.alive()?;
-        let stream = match &self.run.target.0 {
-            Kind::Own(relay) => {
-                let stack = self.stack.get_or_insert_with(|| Stack::new(&self.ulp));
-                Ok(relay(stack.connect(self.role)?, self.role))
-            }
-            Kind::Responder(addresses) => target::connect(addresses, options.timeout),
-            Kind::Initiator(listener) => {
-                let patience = match self.run.met.load(Ordering::Relaxed) {
-                    true => 3 * options.timeout,
-                    false => options.startup_limit,
-                };
-                let busy = || open.load(Ordering::Relaxed) > 0;
-                target::accept(listener, patience, busy, options.interrupted)
-            }
-        };
-        let stream = stream.or_else(|cause| {
-            self.run.alive()?;
-            Err(self.run.lose("has died", &cause))
-        })?;
-        self.run.met.store(true, Ordering::Relaxed);
+    pub(super) fn dial_once(&mut self) -> Check<Session<'a>> {
+        let health = self.health;
+        let options = health.options;
+        let take_turn = || health.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turn = health.foreign.then(take_turn);
+        let stream = self.connect()?;
         let peer = Peer::new(stream).and_then(|it| it.tap(&self.tap, self.role == Role::Responder));
         let peer = peer.map_err(|error| Stop::Inconclusive(Error::Io(error).to_string()))?;
-        let mut s = Session::new(peer, self.role, self.run);
+        let mut s = Session::new(peer, self.role, health);
         match self.role {
             Role::Initiator => {
                 drop(turn.take());
@@ -123,7 +112,7 @@ impl<'a> Trial<'a> {
                 s.theirs = setup(request.or_else(|error| fail("an MPA Request", error)))?;
                 s.ours = peer::reply_to(&s.theirs);
             }
-            Role::Responder => match opening {
+            Role::Responder => match self.opening {
                 Opening::ClientServer => {}
                 Opening::PeerToPeer => s.offer(RtrSet::READ)?,
                 Opening::Revision1 => (s.ours.revision, s.ours.enhanced) = (1, None),
@@ -164,18 +153,17 @@ impl<'a> Trial<'a> {
     }
 
     /// Like [`dial`](Self::dial), with the case itself as the target's ULP.
-    pub(super) fn dial_app(&mut self) -> Check<(Session<'a>, App)> {
-        require(self.is_own(), "rping cannot be driven there")?;
-        let app = self.ulp.hand_over();
+    pub(super) fn dial_app(&mut self) -> Check<(Session<'a>, Box<dyn App>)> {
+        let app = self.endpoint().direct()?;
         Ok((self.dial()?, app))
     }
 
     /// Like [`open`](Self::open), with the case itself as the target's ULP.
-    pub(super) fn app(&mut self) -> Check<(Session<'a>, App)> {
+    pub(super) fn app(&mut self) -> Check<(Session<'a>, Box<dyn App>)> {
         self.app_with(|_| Ok(()))
     }
 
-    pub(super) fn app_with(&mut self, change: impl Change) -> Check<(Session<'a>, App)> {
+    pub(super) fn app_with(&mut self, change: impl Change) -> Check<(Session<'a>, Box<dyn App>)> {
         let (mut s, app) = self.dial_app()?;
         change(&mut s)?;
         setup(s.start().and_then(|()| s.exchange_rtr()))?;
@@ -187,6 +175,32 @@ impl<'a> Trial<'a> {
         const FILE_HEADER: usize = 24;
         let bytes = std::mem::take(&mut *self.capture.0.lock().ok()?);
         (bytes.len() > FILE_HEADER).then_some(bytes)
+    }
+
+    fn connect(&mut self) -> Check<TcpStream> {
+        let health @ Health { options, open, met, .. } = self.health;
+        health.alive()?;
+        let limit = match (self.role, met.load(Ordering::Relaxed)) {
+            (Role::Initiator, false) if health.foreign => options.startup_limit,
+            (Role::Initiator, _) => 3 * options.timeout,
+            (Role::Responder, _) => options.timeout,
+        };
+        let busy = || open.load(Ordering::Relaxed) > 0;
+        let patience = Patience { limit, busy: &busy, interrupted: options.interrupted };
+        let stream = self.endpoint().connect(&patience).or_else(|cause| {
+            health.alive()?;
+            Err(match health.foreign {
+                true => health.lose("has died", &cause),
+                false => Stop::Inconclusive(cause),
+            })
+        })?;
+        met.store(true, Ordering::Relaxed);
+        Ok(stream)
+    }
+
+    fn endpoint(&mut self) -> &mut (dyn Endpoint + 'a) {
+        let prepare = || self.driver.prepare(self.role, &self.ulp, self.health.options);
+        &mut **self.endpoint.get_or_insert_with(prepare)
     }
 }
 

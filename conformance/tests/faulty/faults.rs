@@ -12,7 +12,7 @@ use iwarp_conformance::peer::{
 };
 
 use crate::relay::{
-    Fate,
+    self, Fate,
     Hook::{self, Gets, Mends, Rejects, Sends, When},
     Impulse, REFUSAL, State, Unit,
 };
@@ -43,25 +43,11 @@ pub(crate) fn silent(fault: Fault) -> Fault {
 }
 
 pub(crate) fn sends(test: Test, act: Act, reason: &str) -> Fault {
-    fault(
-        Sends(Box::new(move |u| {
-            if test(u) {
-                act(u)
-            }
-        })),
-        reason,
-    )
+    fault(relay::sends(test, act), reason)
 }
 
 pub(crate) fn gets(test: Test, act: Act, reason: &str) -> Fault {
-    fault(
-        Gets(Box::new(move |u| {
-            if test(u) {
-                act(u)
-            }
-        })),
-        reason,
-    )
+    fault(relay::gets(test, act), reason)
 }
 
 /// Refuses a lawful FPDU.
@@ -77,6 +63,13 @@ pub(crate) fn rejects(test: fn(&Frame) -> bool) -> Fault {
 /// Overlooks what is wrong with a startup frame.
 pub(crate) fn mends(mend: fn(&mut Vec<u8>, &[u8; 16])) -> Fault {
     fault(Mends(mend), CARRIED_ON)
+}
+
+/// Takes a startup frame for what `mend` makes of it, and then cannot work with the peer.
+pub(crate) fn stumbles(mend: fn(&mut Frame)) -> Fault {
+    let mut fault = gets(|u| u.is(Send), refuse, &REFUSAL.to_string());
+    fault.hooks.push(Hook::Hears(mend));
+    fault
 }
 
 /// Speaks too soon.

@@ -2,22 +2,15 @@
 //! relay that gives it the one bug that the case looks for.
 
 mod faults;
+#[path = "../relay/mod.rs"]
 mod relay;
 mod table;
 
-use std::{
-    collections::BTreeSet,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering},
-    },
-    thread,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Mutex, thread, time::Duration};
 
 use faults::Fault;
-use iwarp_conformance::suite::{self, Case, Options, Outcome, Target, Verdict};
-use relay::Hook;
+use iwarp_conformance::suite::{self, Case, Options, Outcome, Verdict};
+use relay::{Hook, behind};
 
 #[test]
 fn every_case_has_one_fault() {
@@ -40,11 +33,10 @@ fn every_case_fails_on_its_fault() {
 }
 
 #[test]
-fn the_relay_alone_fails_no_ordinary_case() {
-    // It parses startup frames and whole FPDUs, so it is no wire for the cases that break those.
-    let cases: Vec<_> =
-        Case::all().filter(|case| !case.matches("startup/") && !case.is_disruptive()).collect();
-    let report = suite::run(&behind(Vec::new()), &cases, &options(1), |_| ());
+fn the_relay_alone_fails_no_case() {
+    let cases: Vec<_> = Case::all().collect();
+    let options = Options { startup_limit: Duration::from_secs(60), ..options(1) };
+    let report = suite::run(&behind(Vec::new()), &cases, &options, |_| ());
     let bad = report.outcomes.iter().find(|it| it.verdict != Verdict::Pass);
     assert_eq!(bad.map(|it| (it.case.name(), &it.detail)), None);
 }
@@ -106,13 +98,6 @@ fn judge(case: Case) -> Result<(), String> {
         }
         _ => Ok(()),
     }
-}
-
-fn behind(hooks: Vec<Hook>) -> Target {
-    let (hooks, count) = (Arc::<[Hook]>::from(hooks), AtomicUsize::new(0));
-    Target::own_behind(move |stream, role| {
-        relay::spawn(hooks.clone(), stream, role, count.fetch_add(1, Ordering::Relaxed))
-    })
 }
 
 fn options(scale: u32) -> Options {

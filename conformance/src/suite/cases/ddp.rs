@@ -36,20 +36,21 @@ pub(super) fn untagged() -> Vec<Spec> {
                 })
             }),
         must(5041, "4.3", "untagged/offset-starts-at-zero")
-            .rule("The first segment of an untagged message has MO 0.")
+            .rule("The segment with the first byte of an untagged message has MO 0.")
             .check(|t| {
                 let s = t.open()?;
-                let mut sends = s.seen.iter().filter(|(_, it)| it.is(Opcode::Send));
-                sends.next().map_or(Ok(()), |(_, it)| same("MO", it.offset, 0))
+                let sends =
+                    s.seen.iter().filter(|(_, it)| it.is(Opcode::Send) && !it.payload.is_empty());
+                same("lowest MO", sends.map(|(_, it)| it.offset).min(), Some(0))
             }),
         must(5041, "5.2", "untagged/segmented-by-sender")
             .rule("Each segment of a long Send has the same MSN, and the MO of its first byte.")
-            .check(|t| segmented(t, |data| Work::send(0, data), Opcode::Send, 0)),
+            .check(|t| segmented(t, |data| Work::send(data), Opcode::Send, 0)),
         must(5041, "5.2", "untagged/empty-is-one-segment")
             .rule("An empty message is exactly one segment.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::send(0, &[]))?;
+                app.post(Work::send(&[]))?;
                 let send = s.segment(Opcode::Send)?;
                 ensure(send.last && send.payload.is_empty(), "an empty last segment", send)
             }),
@@ -91,23 +92,28 @@ pub(super) fn untagged() -> Vec<Spec> {
                 let send = s.peer.number(s.due());
                 s.send(send.clone());
                 setup(s.answered())?;
-                s.refused(send, &[MSN])
+                s.refused(send, BAD_MSN)
             }),
         must(5041, "7.1", "untagged/msn-far-ahead")
             .rule("A message with an MSN beyond all posted buffers draws a Terminate.")
-            .check(refused(&[MSN, NO_BUFFER], |s| Segment { msn: Some(0x10_0000), ..s.due() })),
+            .check(refused(BAD_MSN, |s| Segment { msn: Some(0x10_0000), ..s.due() })),
         must(5041, "7.1", "untagged/read-msn-far-ahead")
             .rule("The MSNs of the Read Request queue are checked too.")
-            .check(refused(&[MSN, NO_BUFFER], |_| Segment {
-                msn: Some(0x10_0000),
-                ..read(NOWHERE, 0)
-            })),
+            .check(refused(BAD_MSN, |_| Segment { msn: Some(0x10_0000), ..read(NOWHERE, 0) })),
         must(5041, "7.1", "untagged/no-buffer")
-            .rule("A Send for which no receive is ever posted draws a Terminate.")
+            .rule("A Send for which no receive is posted draws a Terminate, or waits for one.")
             .check(|t| {
-                t.tune(|it| it.receive_timeout(Duration::from_millis(50)));
-                let (mut s, _app) = t.app()?;
-                s.refused(Segment::send(DATA), &[NO_BUFFER])
+                t.ulp.receive_timeout = Some(Duration::from_millis(50));
+                let (mut s, mut app) = t.app()?;
+                s.send(Segment::send(DATA));
+                match s.next() {
+                    Err(Error::TimedOut(_)) => {
+                        app.post_receive(DATA.len())?;
+                        s.sync()?;
+                        same("a message", &app.received()?[..], DATA)
+                    }
+                    reaction => s.is_terminate(reaction, BAD_MSN).map(drop),
+                }
             }),
         must(5041, "7.1", "untagged/offset-beyond-buffer")
             .rule("A segment whose MO lies beyond the receive buffer draws a Terminate.")
@@ -147,9 +153,7 @@ pub(super) fn tagged() -> Vec<Spec> {
             .check(placed(with_reserved_bits)),
         must(5041, "5.2", "tagged/segmented-by-sender")
             .rule("Each segment of a long Write has the same STag, and the TO of its first byte.")
-            .check(|t| {
-                segmented(t, |data| Work::write(0, data, REMOTE), Opcode::Write, SINK.offset)
-            }),
+            .check(|t| segmented(t, |data| Work::Write(data, SINK), Opcode::Write, SINK.offset)),
         must(5041, "5.2", "tagged/reassembled")
             .rule("Each segment of a Write is placed at its own TO.")
             .after(PLACED)
@@ -206,7 +210,8 @@ pub(super) fn tagged() -> Vec<Spec> {
         must(5041, "7.1", "tagged/stag-one-bit-off")
             .rule("All 32 bits of an STag are checked, the low byte among them.")
             .after(PLACED)
-            .check(refused(BAD_SINK, |s| Segment {
+            // It may be the STag of another buffer, where the TO is out of bounds.
+            .check(refused(&[SINK_STAG, SINK_STREAM, SINK_BOUNDS], |s| Segment {
                 stag: Stag(s.region().stag.0 ^ 0x80),
                 ..Segment::write(s.region(), DATA)
             })),
@@ -220,8 +225,10 @@ pub(super) fn tagged() -> Vec<Spec> {
             .rule("A Write that ends one byte beyond its buffer draws a Terminate.")
             .after(PLACED)
             .check(|t| {
-                let known = t.is_own() || t.role == Initiator;
-                require(known, "an rping server does not tell the size of its buffer")?;
+                if !t.is_own() && t.role == Responder {
+                    let why = "an rping server does not tell the size of its buffer";
+                    return skip(SkipReason::Application, why);
+                }
                 let mut s = t.open()?;
                 let at = moved(s.region(), i64::from(s.region_len()) - 19);
                 s.refused(Segment::write(at, DATA), &[SINK_BOUNDS])
@@ -254,7 +261,7 @@ pub(super) fn tagged() -> Vec<Spec> {
                 let at = app.expose(&[0; 20], Access::WRITE)?;
                 s.send_all([Segment::write(NOWHERE, DATA), Segment::write(at, DATA)]);
                 let _ = s.reaction();
-                same("memory to hold", app.revoke(), vec![0; 20])
+                same("memory to hold", app.revoke()?, vec![0; 20])
             }),
     ]
 }
@@ -286,26 +293,18 @@ fn msns(s: &Session<'_>, queue: u32) -> Vec<u32> {
 }
 
 /// Has the target send a message too long for one FPDU, whose first byte goes to `base`.
-fn segmented(
-    t: &mut Trial<'_>,
-    work: fn(Vec<u8>) -> Work<'static>,
-    opcode: Opcode,
-    base: u64,
-) -> Check {
+fn segmented(t: &mut Trial<'_>, work: fn(&[u8]) -> Work<'_>, opcode: Opcode, base: u64) -> Check {
     let (mut s, mut app) = t.app()?;
     let data = pattern(150_000);
-    app.post(work(data.clone()))?;
-    let (mut whole, mut name) = (Vec::new(), None);
-    loop {
-        let segment = s.segment(opcode)?;
-        let own = (segment.stag, segment.msn);
-        same("STag and MSN", own, *name.get_or_insert(own))?;
+    app.post(work(&data))?;
+    let first = s.segment(opcode)?;
+    let (name, mut whole) = ((first.stag, first.msn), Vec::new());
+    for segment in s.segments_from(first)? {
+        same("STag and MSN", (segment.stag, segment.msn), name)?;
         same("offset", segment.offset, base + whole.len() as u64)?;
         whole.extend(segment.payload);
-        if segment.last {
-            return same("a message of", whole, data);
-        }
     }
+    same("a message of", whole, data)
 }
 
 fn ulpdu_refused(t: &mut Trial<'_>, ulpdu: &[u8]) -> Check {

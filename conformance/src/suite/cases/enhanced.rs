@@ -6,7 +6,7 @@ use super::{
     prelude::*,
     startup::{client_server, garbled, revision_1, set},
 };
-use crate::peer::Enhanced;
+use crate::{peer::Enhanced, suite::session::UNENHANCED};
 
 const SPOKEN: &str = "enhanced/spoken";
 
@@ -16,10 +16,12 @@ pub(super) fn depths() -> Vec<Spec> {
             .rule("An enhanced frame has revision 2 and the S bit, and is answered in kind.")
             .check(|t| {
                 let mut s = t.dial()?;
-                let stray = s.theirs.reserved & 0x10 != 0;
-                ensure(!stray, "revision 2 with the S bit", "revision 1")?;
-                s.our_word()?;
-                s.start()?;
+let started = s.our_word().map(drop).and_then(|()| s.start());
+let stray = s.theirs.reserved & 0x10 != 0;
+ensure(!stray, "revision 2 with the S bit", "revision 1")?;
+started?;
+// RFC 5044 alone lets a responder answer in its own revision.
+require(s.theirs.revision != 1, UNENHANCED)?;
                 s.their_word().map(drop)
             }),
         must(6581, "6", "enhanced/revision-1-accepted")
@@ -85,28 +87,38 @@ pub(super) fn depths() -> Vec<Spec> {
             .after(SPOKEN)
             .check(|t| t.carries_on(|s| depths_of(s, NO_NEGOTIATION, NO_NEGOTIATION))),
         must(6581, "9.1", "enhanced/insufficient-ird")
-            .rule("An initiator that cannot raise its IRD to the Reply's ORD sends a Terminate.")
+            .rule("An initiator carries on after the highest ORD, or says in a Terminate that it cannot.")
             .only(Initiator)
             .after(SPOKEN)
             .check(|t| {
                 let mut s = t.started(|s| depths_of(s, 1, NO_NEGOTIATION - 1))?;
-                s.terminated(&[IRD]).map(drop)
+                let carried_on = s.begin().and_then(|()| s.ping());
+match s.last_terminate() {
+    Some(it) => ensure(it.code == IRD, format!("full operation, or Terminate {IRD}"), it),
+    None => carried_on,
+}
             }),
         must(6581, "9.1", "enhanced/ird-raised")
             .rule("An initiator raises its IRD to the Reply's ORD, if it can.")
             .only(Initiator)
             .check(|t| {
-                t.tune(|it| it.read_limits(1, 32));
-                let (mut s, _app) = t.app_with(|s| depths_of(s, 1, 4))?;
-                s.send_all(vec![read(NOWHERE, 0); 4]);
-                (0..4).try_for_each(|_| s.response(0).map(drop))
+                t.ulp.ird = Some(1);
+                let (mut s, _app) = t.dial_app()?;
+setup(depths_of(&mut s, 1, 4).and_then(|()| s.start()))?;
+let served = setup(s.exchange_rtr()).and_then(|()| {
+    s.send_all(vec![read(NOWHERE, 0); 4]);
+    (0..4).try_for_each(|_| s.response(0).map(drop))
+});
+require(!s.ended_with(&[IRD]), "the target cannot raise its IRD")?;
+served
             }),
         must(6581, "9.1", "enhanced/ord-obeyed")
             .rule("No more Reads are outstanding than the peer's IRD. The rest wait their turn.")
             .check(|t| {
-                let (mut s, mut app) = t.app_with(|s| depths_of(s, 2, 1))?;
-                (0..3).try_for_each(|_| app.post(Work::read(0, vec![0], REMOTE)))?;
-                let [first, _] = [setup(s.read_request())?, s.read_request()?];
+                // A target may keep its ORD below any higher IRD.
+let (mut s, mut app) = t.app_with(|s| depths_of(s, 1, 1))?;
+                (0..2).try_for_each(|_| app.post(Work::Read(1, SINK)))?;
+                let first = setup(s.read_request())?;
                 s.sync()?;
                 s.send(Segment::read_response(first.sink, [7]));
                 s.read_request().map(drop)
@@ -142,7 +154,7 @@ pub(super) fn rtr() -> Vec<Spec> {
             .rule("Without flag A, flags B, C and D are sent as zero.")
             .after(SPOKEN)
             .check(|t| {
-                t.tune(|it| it.rtr(RtrSet::empty()));
+                t.ulp.rtr = Some(RtrSet::empty());
                 let word = setup(t.started(stray_flags)?.their_word())?;
                 require(!word.peer_to_peer, "the target sets flag A")?;
                 same("flags B, C and D", word.rtr.bits(), 0)
@@ -151,7 +163,7 @@ pub(super) fn rtr() -> Vec<Spec> {
             .rule("Without flag A, the peer's flags B, C and D mean nothing.")
             .after(SPOKEN)
             .check(|t| {
-                t.tune(|it| it.rtr(RtrSet::empty()));
+                t.ulp.rtr = Some(RtrSet::empty());
                 t.carries_on(stray_flags)
             }),
         must(6581, "9.2", "rtr/one-of-many-chosen")
@@ -180,7 +192,7 @@ pub(super) fn rtr() -> Vec<Spec> {
             .after("rtr/peer-to-peer-echoed")
             .check(|t| taken(t, Rtr::Read)),
         must(6581, "9.1", "rtr/read-with-ord-zero")
-            .rule("A responder that agrees to the Read RTR answers it, even if ORD 0 was asked.")
+            .rule("A responder that raises its IRD for the Read RTR answers it, though ORD 0 was asked.")
             .only(Responder)
             .after("rtr/read-taken")
             .disruptive()
@@ -188,7 +200,8 @@ pub(super) fn rtr() -> Vec<Spec> {
                 let mut s =
                     t.started(|s| s.offer(RtrSet::READ).and_then(|()| depths_of(s, 8, 0)))?;
                 require(s.rtr().is_some(), "the target picks another type")?;
-                s.send_rtr()
+                s.require_ird(1)?;
+s.send_rtr()
             }),
         must(6581, "9.2", "rtr/types-offered")
             .rule("An initiator that sets flag A offers at least one RTR type.")
@@ -218,7 +231,10 @@ pub(super) fn rtr() -> Vec<Spec> {
             .rule("A Reply may name more types than were offered, and the initiator picks one.")
             .only(Initiator)
             .after("rtr/types-offered")
-            .check(|t| t.carries_on(|s| set(&mut s.our_word()?.rtr, RtrSet::all()))),
+            .check(|t| {
+t.ulp.rtr = Some(RtrSet::SEND | RtrSet::READ);
+t.carries_on(|s| set(&mut s.our_word()?.rtr, RtrSet::all()))
+}),
         must(6581, "9.2", "rtr/no-match-terminates")
             .rule("An initiator that can send none of the Reply's types sends a Terminate.")
             .only(Initiator)
@@ -274,7 +290,7 @@ fn taken(t: &mut Trial<'_>, rtr: Rtr) -> Check {
 }
 
 fn comes_first(t: &mut Trial<'_>, rtr: Rtr, opcode: Opcode) -> Check {
-    t.tune(|it| it.rtr(RtrSet::all()));
+    t.ulp.rtr = Some(RtrSet::all());
     let mut s = t.started(|s| {
         let offered = s.their_word()?.rtr.contains(rtr.into());
         require(offered, "the target does not offer this type")?;

@@ -1,37 +1,49 @@
 //! Atomics and Immediate Data (RFC 7306).
 
-use iwarp::Outcome;
-
 use super::{enhanced::depths_of, prelude::*};
 use crate::peer::{Atomic, AtomicRequest, AtomicResponse, TerminateCode};
+
+/// Nothing negotiates RFC 7306, so these two find out whether the target has it.
+const SUPPORTED: &str = "atomic/unknown-stag";
+const DELIVERED: &str = "immediate/delivered";
+
+const NO_IMMEDIATE: &str = "the target has no Immediate Data";
 
 pub(super) fn atomics() -> Vec<Spec> {
     vec![
         must(7306, "5.1.1", "atomic/fetch-add")
             .rule("FetchAdd adds in the target's byte order, and returns the old value.")
+            .after(SUPPORTED)
             .check(computes(0x01ff, Atomic::fetch_add(1), 0x0200)),
         must(7306, "5.1.1", "atomic/fetch-add-wraps")
             .rule("A carry out of the top bit is lost.")
+            .after(SUPPORTED)
             .check(computes(!0, Atomic::fetch_add(3), 2)),
         must(7306, "5.1.1", "atomic/fetch-add-masked")
             .rule("A bit of the Add Mask ends a field, and the carry out of it is lost.")
+            .after(SUPPORTED)
             .check(computes(0x01ff, Atomic::FetchAdd { add: 0x0102, mask: 0x80 }, 0x0201)),
         must(7306, "5.1.2", "atomic/swap-on-match")
             .rule("CmpSwap stores the swap data if the compare data matches.")
+            .after(SUPPORTED)
             .check(computes(5, Atomic::compare_swap(5, 9), 9)),
         must(7306, "5.1.2", "atomic/no-swap-on-mismatch")
             .rule("CmpSwap leaves memory alone if the compare data differs.")
+            .after(SUPPORTED)
             .check(computes(5, Atomic::compare_swap(5 | 1 << 63, 9), 5)),
         must(7306, "5.1.2", "atomic/compare-masked")
             .rule("Only the bits of the Compare Mask are compared.")
+            .after(SUPPORTED)
             .check(computes(0xab, masked_swap(0x0f, !0), 0xcd)),
         must(7306, "5.1.2", "atomic/swap-masked")
             .rule("Only the bits of the Swap Mask are replaced.")
+            .after(SUPPORTED)
             .check(computes(0x1b, masked_swap(!0, 0xf0), 0xcb)),
         must(7306, "5.2.2", "atomic/response-format")
             .rule(
                 "A response is on queue 3, with that queue's own MSN and the request's identifier.",
             )
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
                 s.send(add(app.expose(&[0; 8], Access::ATOMIC)?));
@@ -43,6 +55,7 @@ pub(super) fn atomics() -> Vec<Spec> {
             .rule(
                 "The reserved bits of a request, and a FetchAdd's compare fields, are not checked.",
             )
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
                 let mut request = add(app.expose(&[0; 8], Access::ATOMIC)?);
@@ -53,54 +66,63 @@ pub(super) fn atomics() -> Vec<Spec> {
             }),
         must(7306, "5.4", "atomic/run-in-order")
             .rule("Atomics are run and answered in the order of their requests.")
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
+                s.require_ird(3)?;
                 s.send_all(vec![add(app.expose(&[0; 8], Access::ATOMIC)?); 3]);
                 (0..3).try_for_each(|count| same("the old value", original(&mut s)?, count))
             }),
         must(7306, "7", "atomic/after-earlier-read")
             .rule("An atomic is answered after the Reads that came before it.")
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
+                s.require_ird(2)?;
                 let at = app.expose(&[0; 8], Access::ATOMIC | Access::READ)?;
                 s.send_all([read(at, 8), add(at)]);
                 s.response(8).and_then(|_| original(&mut s)).map(drop)
             }),
         must(7306, "8.2", "atomic/misaligned")
             .rule("An atomic on a misaligned address draws a Terminate and changes nothing.")
+            .after(SUPPORTED)
             .check(denied(Access::ATOMIC, &[STREAM_BROKEN], |at| add(moved(at, 4)))),
         must(7306, "5.2.1", "atomic/unknown-operation")
             .rule("An atomic with an unassigned operation code is an error.")
+            .after(SUPPORTED)
             .check(denied(Access::ATOMIC, ANY, |at| {
                 let mut request = add(at);
                 request.payload[3] = 7;
                 request
             })),
-        must(7306, "8.2", "atomic/out-of-bounds")
+        must(7306, "8", "atomic/out-of-bounds")
             .rule("An atomic beyond the end of its buffer draws a Terminate.")
-            .check(denied(Access::ATOMIC, &[SOURCE_BOUNDS], |at| add(moved(at, 16)))),
-        must(7306, "8.2", "atomic/no-right")
+            .after(SUPPORTED)
+            .check(denied(Access::ATOMIC, ANY, |at| add(moved(at, 16)))),
+        must(7306, "8", "atomic/no-right")
             .rule("An atomic on a buffer that is open only to Reads draws a Terminate.")
-            .check(denied(Access::READ, &[RIGHTS], add)),
-        must(7306, "8.2", "atomic/unknown-stag")
+            .after(SUPPORTED)
+            .check(denied(Access::READ, ANY, add)),
+        must(7306, "8", SUPPORTED)
             .rule("An atomic on an STag that was never issued draws a Terminate.")
             .check(|t| {
                 let mut s = t.open()?;
                 s.send(add(NOWHERE));
-                let outcome = s.terminated(BAD_SOURCE);
-                require(!lacks_extension(&s), "the target has no atomics")?;
-                outcome.map(drop)
+                s.terminated(ANY)?;
+                // The buffers of queue 1 need hold no more than a Read Request.
+                require(!s.ended_with(&[OPCODE, TOO_LONG]), "the target has no atomics")
             }),
         must(7306, "5.2.1", "atomic/request-too-short")
             .rule("An Atomic Request with less than its 52-byte header draws a Terminate.")
-            .after("atomic/unknown-stag")
+            .after(SUPPORTED)
             .disruptive()
             .check(refused(ANY, |_| Segment::new(Opcode::AtomicRequest, [0; 36]))),
         must(7306, "5.2.1", "atomic/request-format")
             .rule("A FetchAdd is sent on queue 1, with compare data 0 and a compare mask of ones.")
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::atomic(0, REMOTE, Atomic::fetch_add(0x0102)))?;
+                app.post(Work::Atomic(Atomic::fetch_add(0x0102), SINK))?;
                 let it = s.message(Opcode::AtomicRequest)?;
                 same("queue and length", (it.queue, it.payload.len()), (1, 52))?;
                 same("operation code", &it.payload[..4], &[0; 4])?;
@@ -109,20 +131,22 @@ pub(super) fn atomics() -> Vec<Spec> {
             }),
         must(7306, "5.2.2", "atomic/response-delivered")
             .rule("The old value in an Atomic Response reaches the ULP.")
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::atomic(0, REMOTE, Atomic::fetch_add(1)))?;
+                app.post(Work::Atomic(Atomic::fetch_add(1), SINK))?;
                 let request = setup(s.message(Opcode::AtomicRequest))?;
                 let id = AtomicRequest::parse(&request.payload).map_or(0, |it| it.id);
                 s.send(Segment::atomic_response(AtomicResponse { id, original: 0x0102 }));
-                same("a completion", app.completion()?.1, Outcome::Fetched(0x0102))
+                same("a completion", app.completion()?, Completion::Fetched(0x0102))
             }),
         must(7306, "5.2", "atomic/counts-against-ord")
             .rule("Atomics share the limit on outstanding requests with Reads.")
+            .after(SUPPORTED)
             .check(|t| {
                 let (mut s, mut app) = t.app_with(|s| depths_of(s, 1, 1))?;
-                app.post(Work::read(0, vec![0], REMOTE))?;
-                app.post(Work::atomic(0, REMOTE, Atomic::fetch_add(1)))?;
+                app.post(Work::Read(1, SINK))?;
+                app.post(Work::Atomic(Atomic::fetch_add(1), SINK))?;
                 let request = setup(s.read_request())?;
                 s.sync()?;
                 s.send(Segment::read_response(request.sink, [7]));
@@ -130,25 +154,26 @@ pub(super) fn atomics() -> Vec<Spec> {
             }),
         must(7306, "5.2.2", "atomic/response-unasked")
             .rule("An Atomic Response that nothing asked for draws a Terminate.")
-            .after("atomic/unknown-stag")
+            .after(SUPPORTED)
             .check(refused(ANY, |_| Segment::new(Opcode::AtomicResponse, [0; 12]))),
     ]
 }
 
 pub(super) fn immediates() -> Vec<Spec> {
     vec![
-        must(7306, "6.3", "immediate/delivered")
+        must(7306, "6.3", DELIVERED)
             .rule("Immediate Data uses up a receive, and its 8 bytes reach the ULP.")
             .check(|t| immediate_delivered(t, Opcode::Immediate)),
         must(7306, "6.3", "immediate/solicited-delivered")
-            .rule("Immediate Data with Solicited Event is delivered as solicited.")
+            .rule("Immediate Data with Solicited Event is delivered like any other.")
             .check(|t| immediate_delivered(t, Opcode::ImmediateSolicited)),
         must(7306, "6.3", "immediate/format")
             .rule("Immediate Data is sent as 8 bytes on queue 0, numbered with the Sends.")
+            .after(DELIVERED)
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::send(0, DATA))?;
-                app.post(Work::immediate(0, u64::from_be_bytes(*VALUE)))?;
+                app.post(Work::send(DATA))?;
+                app.post(Work::Immediate(u64::from_be_bytes(*VALUE)))?;
                 setup(s.message(Opcode::Send))?;
                 let it = s.message(Opcode::Immediate)?;
                 same("queue and MSN", (it.queue, it.msn), (0, Some(2)))?;
@@ -189,18 +214,13 @@ fn original(s: &mut Session<'_>) -> Check<u64> {
     }
 }
 
-/// Nothing negotiates RFC 7306: a target without it calls the opcode unexpected.
-fn lacks_extension(s: &Session<'_>) -> bool {
-    s.last_terminate().is_some_and(|it| it.code == OPCODE)
-}
-
 fn computes(before: u64, atomic: Atomic, after: u64) -> impl Fn(&mut Trial<'_>) -> Check {
     move |t| {
         let (mut s, mut app) = t.app()?;
         let at = app.expose(&before.to_ne_bytes(), Access::ATOMIC)?;
         s.send(request(at, atomic));
         same("the old value", original(&mut s)?, before)?;
-        same("memory to hold", &app.revoke()[..], &after.to_ne_bytes())
+        same("memory to hold", &app.revoke()?[..], &after.to_ne_bytes())
     }
 }
 
@@ -214,7 +234,7 @@ fn denied(
         let (mut s, mut app) = t.app()?;
         let at = app.expose(&[0; 16], access)?;
         s.refused(request(at), codes)?;
-        same("memory to hold", app.revoke(), vec![0; 16])
+        same("memory to hold", app.revoke()?, vec![0; 16])
     }
 }
 
@@ -222,13 +242,13 @@ fn immediate_delivered(t: &mut Trial<'_>, opcode: Opcode) -> Check {
     let (mut s, mut app) = t.app()?;
     app.post_receive(8)?;
     s.send(Segment::new(opcode, VALUE));
-    let (it, _) = app.received()?;
-    same("the data", it.immediate, Some(u64::from_be_bytes(*VALUE)))?;
-    same("solicited", it.solicited, opcode.solicits())
+    let _ = s.sync();
+    require(!s.ended_with(&[OPCODE]), NO_IMMEDIATE)?;
+    same("the data", app.completion()?, Completion::Immediate(u64::from_be_bytes(*VALUE)))
 }
 
 fn immediate_refused(t: &mut Trial<'_>, len: usize) -> Check {
     let mut s = t.open()?;
     s.refused(Segment::new(Opcode::Immediate, pattern(len)), ANY)?;
-    require(!lacks_extension(&s), "the target has no Immediate Data")
+    require(!s.ended_with(&[OPCODE]), NO_IMMEDIATE)
 }

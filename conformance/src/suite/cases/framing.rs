@@ -6,7 +6,7 @@ use super::{
     prelude::*,
     startup::{BAD_CRC, set},
 };
-use crate::peer::{Fpdu, Marker};
+use crate::peer::{Fpdu, Marker, TerminateCode};
 
 pub(super) fn fpdus() -> Vec<Spec> {
     vec![
@@ -19,7 +19,7 @@ pub(super) fn fpdus() -> Vec<Spec> {
         must(5044, "4.4", "crc/generated")
             .rule("When the peer asks for CRCs, every FPDU carries the CRC32C of its bytes.")
             .check(|t| {
-                t.tune(|it| it.crc(false));
+                t.ulp.crc = Some(false);
                 always(has_crc)(t)
             }),
         must(5044, "7.1.1", "crc/generated-when-own-wish")
@@ -57,7 +57,8 @@ pub(super) fn fpdus() -> Vec<Spec> {
             .check(|t| {
                 let mut s = t.open()?;
                 s.send_flawed(s.due(), BAD_CRC);
-                s.terminated(&[CRC]).map(drop)
+                let reaction = s.reaction();
+                reported(&s, reaction, CRC)
             }),
         must(5044, "6", "crc/checked-before-placement")
             .rule("No byte of an FPDU reaches the ULP's memory before its CRC has passed.")
@@ -66,12 +67,12 @@ pub(super) fn fpdus() -> Vec<Spec> {
                 let at = app.expose(&[0; 20], Access::WRITE)?;
                 s.send_flawed(Segment::write(at, DATA), BAD_CRC);
                 let _ = s.reaction();
-                same("memory to hold", app.revoke(), vec![0; 20])
+                same("memory to hold", app.revoke()?, vec![0; 20])
             }),
         must(5044, "4.4", "crc/off-not-checked")
             .rule("When neither end asks for CRCs, the CRC field may hold anything.")
             .check(|t| {
-                t.tune(|it| it.crc(false));
+                t.ulp.crc = Some(false);
                 let mut s = t.open_with(|s| set(&mut s.ours.crc, false))?;
                 require(!s.theirs.crc, "the target insists on CRCs")?;
                 let crc = 0xdead_beef;
@@ -117,7 +118,7 @@ pub(super) fn fpdus() -> Vec<Spec> {
         must(5044, "3", "fpdu/length-limit").rule("No ULPDU is longer than 64,768 bytes.").check(
             |t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::write(0, pattern(200_000), REMOTE))?;
+                app.post(Work::Write(&pattern(200_000), SINK))?;
                 setup(s.message(Opcode::Write))?;
                 s.each(|Fpdu { ulpdu, .. }, _| {
                     ensure(ulpdu.len() <= MAX_ULPDU, "at most 64768 bytes", ulpdu.len())
@@ -142,7 +143,7 @@ pub(super) fn markers() -> Vec<Spec> {
         must(5044, "7.1.1", "markers/none-unasked")
             .rule("A peer that did not ask for markers gets none.")
             .check(|t| {
-                t.tune(|it| it.markers(true));
+                t.ulp.markers = Some(true);
                 let mut s = t.started(|_| Ok(()))?;
                 let first = first_word(&mut s)?;
                 ensure(first != [0; 4], "the length of an FPDU", "a marker")
@@ -181,7 +182,7 @@ pub(super) fn markers() -> Vec<Spec> {
             .rule("All markers of a long FPDU point at its length field, not at a leading marker.")
             .after("markers/generated")
             .check(|t| {
-                t.tune(|it| it.rtr(RtrSet::empty()));
+                t.ulp.rtr = Some(RtrSet::empty());
                 let (mut s, mut app) = t.app_with(|s| {
                     s.ours.markers = true;
                     super::startup::client_server(s)
@@ -189,7 +190,7 @@ pub(super) fn markers() -> Vec<Spec> {
                 if s.role == Responder {
                     s.send(Segment::write(NOWHERE, []));
                 }
-                app.post(Work::send(0, pattern(3000)))?;
+                app.post(Work::send(&pattern(3000)))?;
                 let send = s.message(Opcode::Send)?;
                 s.each(|fpdu, _| fpdu.markers.iter().try_for_each(|it| is_sound(fpdu, it)))?;
                 same("a Send of", send.payload, pattern(3000))
@@ -207,19 +208,31 @@ pub(super) fn markers() -> Vec<Spec> {
             .after("markers/removed")
             .check(|t| unmarked(t, 3)),
         should(5044, "8", "markers/mismatch-terminates")
-            .rule("A marker that disagrees with the length fields is an error.")
+            .rule("A marker that disagrees with the length fields is reported as such, or goes unchecked.")
             .after("markers/removed")
             .disruptive()
             .check(|t| {
-                t.tune(|it| it.markers(true));
+                t.ulp.markers = Some(true);
                 let mut s = t.open()?;
                 let flaws = Flaws { marker: 8, ..Flaws::default() };
                 for _ in 0..30 {
                     s.send_flawed(Segment::write(NOWHERE, []), flaws);
                 }
-                s.terminated(&[MARKER]).map(drop)
+                match s.reaction() {
+    // The check is optional for segments that come in order.
+    Ok(response) if response.is(Opcode::ReadResponse) => s.ping(),
+    reaction => reported(&s, reaction, MARKER),
+}
             }),
     ]
+}
+
+/// Checks the Terminate for an MPA error. RFC 5044 section 8 lets a receiver drop the TCP segment
+/// instead, and then nothing more gets through.
+fn reported(s: &Session<'_>, reaction: Result<Segment, Error>, code: TerminateCode) -> Check {
+    let silent = matches!(reaction, Err(Error::TimedOut(_)));
+    require(!silent, "the target drops a corrupt segment in silence")?;
+    s.is_terminate(reaction, &[code]).map(drop)
 }
 
 fn has_crc(fpdu: &Fpdu, segment: &Segment) -> Check {
@@ -302,7 +315,7 @@ fn marked(beyond: isize, check: fn(&Fpdu, &Marker) -> Check) -> impl Fn(&mut Tri
 /// Writes to a target that wants markers, with `marker` flipped in each, until one has fallen on
 /// every word of an FPDU.
 fn unmarked(t: &mut Trial<'_>, marker: u32) -> Check {
-    t.tune(|it| it.markers(true));
+    t.ulp.markers = Some(true);
     let mut s = t.open()?;
     s.require_markers()?;
     let flaws = Flaws { marker, ..Flaws::default() };

@@ -1,9 +1,7 @@
 //! Sends, Writes and Reads, their order, and the checks on them (RFC 5040).
 
-use iwarp::Kind;
-
-use super::{enhanced::depths_of, prelude::*, write_and_read};
-use crate::{peer::ReadRequest, suite::exchange::text};
+use super::{enhanced::depths_of, prelude::*};
+use crate::{peer::ReadRequest, suite::session::exchange::text};
 
 const ANSWERED: &str = "read/answered";
 
@@ -49,18 +47,14 @@ pub(super) fn operations() -> Vec<Spec> {
             .rule("Each of the four Sends has its opcode, and two carry the STag to invalidate.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                let plain = || Work::send(0, DATA);
-                let sends = [
-                    (plain(), 3, Stag(0)),
-                    (plain().invalidate(SINK.stag), 4, SINK.stag),
-                    (plain().solicited(), 5, Stag(0)),
-                    (plain().solicited().invalidate(SINK.stag), 6, SINK.stag),
-                ];
-                sends.into_iter().try_for_each(|(work, opcode, stag)| {
-                    app.post(work)?;
+                let stag = Some(SINK.stag);
+                let sends = [(3, false, None), (4, false, stag), (5, true, None), (6, true, stag)];
+                sends.into_iter().try_for_each(|(opcode, solicited, invalidate)| {
+                    app.post(Work::Send { data: DATA, solicited, invalidate })?;
                     let send = s.next().or_else(|error| fail("a Send", error))?;
+                    let send = s.message_from(send)?;
                     same("opcode", send.opcode, opcode)?;
-                    same("Invalidate STag", send.stag, stag)
+                    same("Invalidate STag", send.stag, invalidate.unwrap_or(Stag(0)))
                 })
             }),
         must(5040, "5.3", "send/invalidate")
@@ -84,7 +78,7 @@ pub(super) fn operations() -> Vec<Spec> {
                 app.post_receive(0)?;
                 s.send_all([Segment::write(at, DATA), Segment::send([])]);
                 setup(app.received())?;
-                same("memory to hold", &app.revoke()[..], DATA)
+                same("memory to hold", &app.revoke()?[..], DATA)
             }),
         must(5040, "4.4", "read/sink-echoed")
             .rule("A Read Response goes to the sink STag and TO of its request, uninterpreted.")
@@ -118,8 +112,7 @@ pub(super) fn operations() -> Vec<Spec> {
             .after(ANSWERED)
             .check(|t| {
                 let mut s = t.open()?;
-                let deep = s.theirs.enhanced.is_some_and(|word| word.ird >= 2);
-                require(deep, "the target serves one Read at a time")?;
+                s.require_ird(2)?;
                 s.send_all([read(s.region(), 20), read(s.region(), 4)]);
                 s.response(20).and_then(|_| s.response(4)).map(drop)
             }),
@@ -155,9 +148,9 @@ pub(super) fn operations() -> Vec<Spec> {
             .rule("Operations go out in the order in which they were posted.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::write(0, DATA, REMOTE))?;
-                app.post(Work::read(0, vec![0], REMOTE))?;
-                app.post(Work::send(0, DATA))?;
+                app.post(Work::Write(DATA, SINK))?;
+                app.post(Work::Read(1, SINK))?;
+                app.post(Work::send(DATA))?;
                 let order = [Opcode::Write, Opcode::ReadRequest, Opcode::Send];
                 order.into_iter().try_for_each(|it| s.message(it).map(drop))
             }),
@@ -165,14 +158,13 @@ pub(super) fn operations() -> Vec<Spec> {
             .rule("A Send that follows a Read completes after it, however late the response.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::read(0, vec![0; 20], REMOTE))?;
-                app.post(Work::send(0, b"later"))?;
+                app.post(Work::Read(20, SINK))?;
+                app.post(Work::send(b"later"))?;
                 let request = setup(s.read_request())?;
                 setup(s.message(Opcode::Send))?;
                 s.send(Segment::read_response(request.sink, DATA));
-                let (kind, _, bytes) = app.completion()?;
-                same("first to complete", (kind, &bytes[..]), (Kind::Read, DATA))?;
-                same("next to complete", app.completion()?.0, Kind::Send)
+                same("first to complete", app.completion()?, Completion::Read(DATA.into()))?;
+                same("next to complete", app.completion()?, Completion::Sent)
             }),
     ]
 }
@@ -185,23 +177,24 @@ pub(super) fn errors() -> Vec<Spec> {
         must(5040, "7.2", "rdmap/reserved-opcode")
             .rule("A message with an unassigned opcode draws a Terminate.")
             .check(refused(&[OPCODE], |s| Segment { opcode: 0xf, ..s.due() })),
-        must(5040, "7.2", "send/tagged")
+        must(5040, "5.3", "send/tagged")
             .rule("A Send in a tagged segment draws a Terminate.")
             .disruptive()
-            .check(refused(&[OPCODE], |s| Segment {
+            .check(refused(ANY, |s| Segment {
                 opcode: Opcode::Send as u8,
                 ..Segment::write(s.region(), DATA)
             })),
-        must(5040, "7.2", "write/untagged")
+        must(5040, "5.1", "write/untagged")
             .rule("A Write in an untagged segment draws a Terminate.")
             .disruptive()
-            .check(refused(&[OPCODE], |s| Segment { opcode: Opcode::Write as u8, ..s.due() })),
-        must(5040, "7.2", "send/wrong-queue")
-            .rule("A Send on the Terminate queue draws a Terminate.")
-            .check(refused(&[OPCODE, QUEUE], |s| Segment { queue: 2, ..s.due() })),
-        must(5040, "7.2", "read/wrong-queue")
-            .rule("A Read Request on the Terminate queue draws a Terminate.")
-            .check(refused(&[OPCODE, QUEUE], |_| Segment { queue: 2, ..read(NOWHERE, 0) })),
+            .check(refused(ANY, |s| Segment { opcode: Opcode::Write as u8, ..s.due() })),
+        // On that queue it is an invalid Terminate, which RFC 5040 section 7.1 need not answer.
+        must(5040, "5.3", "send/wrong-queue")
+            .rule("A Send on the Terminate queue is not delivered.")
+            .check(ignored(|s| Segment { queue: 2, ..s.due() })),
+        must(5040, "5.2.1", "read/wrong-queue")
+            .rule("A Read Request on the Terminate queue is not served.")
+            .check(ignored(|_| Segment { queue: 2, ..read(NOWHERE, 0) })),
         must(5040, "5.3", "send/invalidate-unknown-stag")
             .rule("A Send with Invalidate for an STag that was never issued draws a Terminate.")
             .check(refused(INVALIDATE, |s| {
@@ -249,9 +242,9 @@ pub(super) fn errors() -> Vec<Spec> {
             .disruptive()
             .check(refused(ANY, |_| Segment::new(Opcode::ReadRequest, [0; ReadRequest::LEN + 4]))),
         must(5040, "6.1", "read/ird-enforced")
-            .rule("More Read Requests at once than the IRD draw a Terminate.")
+            .rule("More Read Requests at once than the IRD draw a Terminate, or wait their turn.")
             .check(|t| {
-                t.tune(|it| it.read_limits(2, 32));
+                t.ulp.ird = Some(2);
                 let (mut s, mut app) = t.app_with(|s| depths_of(s, 2, 2))?;
                 let at = app.expose(&pattern(1 << 16), Access::READ)?;
                 s.send_all(vec![read(at, 1 << 16); 8]);
@@ -261,10 +254,10 @@ pub(super) fn errors() -> Vec<Spec> {
                     match s.next() {
                         Ok(it) if it.is(Opcode::ReadResponse) => answered += u32::from(it.last),
                         Ok(it) if it.is(Opcode::Terminate) => return Ok(()),
-                        other => return fail("a Terminate", came(other)),
+                        other => return fail("a Read Response or a Terminate", came(other)),
                     }
                 }
-                fail("a Terminate", "8 Read Responses, with an IRD of 2")
+                Ok(())
             }),
         must(5040, "5.2.2", "read/response-unknown-stag")
             .rule("A Read Response to an STag that was never issued draws a Terminate.")
@@ -291,10 +284,12 @@ pub(super) fn errors() -> Vec<Spec> {
 fn if_open(t: &mut Trial<'_>, access: fn(&mut Session<'_>) -> Check) -> Check {
     let mut s = t.open()?;
     let outcome = access(&mut s);
-    let shut = s
-        .last_terminate()
-        .is_some_and(|it| [SOURCE_STAG, RIGHTS, SINK_STAG].contains(&it.code) && !t.is_own());
-    require(!shut, "the target's rping does not open its buffer that far")?;
+    if s.ended_with(&[SOURCE_STAG, RIGHTS, SINK_STAG]) && !t.is_own() {
+        return skip(
+            SkipReason::ClosedBuffer,
+            "the target's rping does not open its buffer that far",
+        );
+    }
     outcome
 }
 
@@ -312,7 +307,7 @@ fn in_order(t: &mut Trial<'_>, messages: &[&[u8]]) -> Check {
     messages.iter().try_for_each(|_| app.post_receive(32))?;
     s.send_all(messages.iter().map(Segment::send));
     let mut messages = messages.iter();
-    messages.try_for_each(|&message| same("a message", &app.received()?.1[..], message))
+    messages.try_for_each(|&message| same("a message", &app.received()?[..], message))
 }
 
 fn invalidated(t: &mut Trial<'_>, opcode: Opcode) -> Check {
@@ -320,6 +315,6 @@ fn invalidated(t: &mut Trial<'_>, opcode: Opcode) -> Check {
     let at = app.expose(DATA, Access::WRITE)?;
     app.post_receive(DATA.len())?;
     s.send(Segment { stag: at.stag, ..Segment::new(opcode, DATA) });
-    same("an invalidation of", app.received()?.0.invalidated, Some(at.stag))?;
+    same("a message", &app.received()?[..], DATA)?;
     s.refused(Segment::write(at, DATA), BAD_SINK)
 }

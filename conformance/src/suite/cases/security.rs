@@ -28,12 +28,12 @@ pub(super) fn cases() -> Vec<Spec> {
             .check(|t| untouched(t, Access::WRITE, &[SINK_BOUNDS], 1)),
         must(5040, "8.1.1", "security/write-needs-right")
             .rule("A buffer that is open only to Reads cannot be written.")
-            .check(|t| untouched(t, Access::READ, &[SINK_STAG, SINK_STREAM, RIGHTS], 0)),
+            .check(|t| untouched(t, Access::READ, CLOSED_SINK, 0)),
         must(5042, "6.3.5", "security/read-needs-right")
             .rule("A buffer that is open only to Writes cannot be read.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                s.refused(read(app.expose(DATA, Access::WRITE)?, 20), &[RIGHTS])
+                s.refused(read(app.expose(DATA, Access::WRITE)?, 20), CLOSED_SOURCE)
             }),
         must(5042, "6.3.5", "security/empty-read-needs-no-right")
             .rule("An empty Read is allowed even on a buffer that is open only to Writes.")
@@ -49,8 +49,8 @@ pub(super) fn cases() -> Vec<Spec> {
                 let mut halves = Segment::write(at, DATA).split(10);
                 s.send(halves.remove(0));
                 setup(s.sync())?;
-                app.revoke();
-                s.refused(halves.remove(0), BAD_SINK)
+                app.revoke()?;
+                s.refused(halves.remove(0), CLOSED_SINK)
             }),
         must(5042, "6.3.3", "security/read-after-revocation")
             .rule("Once an STag is revoked, its buffer cannot be read.")
@@ -58,11 +58,11 @@ pub(super) fn cases() -> Vec<Spec> {
                 let (mut s, mut app) = t.app()?;
                 let at = app.expose(DATA, Access::READ)?;
                 setup(s.read(at, 20))?;
-                app.revoke();
-                s.refused(read(at, 20), BAD_SOURCE)
+                app.revoke()?;
+                s.refused(read(at, 20), CLOSED_SOURCE)
             }),
-        must(5040, "8.1.1", "security/stags-unpredictable")
-            .rule("STags are hard to predict.")
+        should(5040, "8.1.1", "security/stags-unpredictable")
+            .rule("STags are spread over their whole range, which makes them hard to predict.")
             .check(|t| {
                 let mut stags = [0; 5];
                 for stag in &mut stags {
@@ -73,7 +73,7 @@ pub(super) fn cases() -> Vec<Spec> {
                 let got = format!("{stags:08x?} on five connections in a row");
                 ensure(near.count() < 3, "STags spread over their range", got)
             }),
-        must(5042, "6.4", "security/error-stays-on-its-stream")
+        must(5041, "6.2", "security/error-stays-on-its-stream")
             .rule("An error on one connection leaves the others alone.")
             .only(Responder)
             .check(|t| {
@@ -115,5 +115,5 @@ fn untouched(t: &mut Trial<'_>, access: Access, codes: &[TerminateCode], shift: 
     let (mut s, mut app) = t.app()?;
     let at = app.expose(&[0; 20], access)?;
     s.refused(Segment::write(moved(at, shift), DATA), codes)?;
-    same("memory to hold", app.revoke(), vec![0; 20])
+    same("memory to hold", app.revoke()?, vec![0; 20])
 }

@@ -51,21 +51,39 @@ pub(super) fn frames() -> Vec<Spec> {
                 };
                 frame[..16].copy_from_slice(other.key());
             })),
-        must(5044, "7.1.1", "startup/unknown-revision")
-            .rule("A revision that the receiver cannot work with closes the connection.")
-            .check(garbled(|frame| frame[17] = 0x77)),
-        must(5044, "7.1.1", "startup/private-data-skipped")
-            .rule("The first FPDU is looked for where PD_Length says that the frame ends.")
-            .check(|t| t.carries_on(|s| set(&mut s.ours.private_data, pattern(101).into()))),
+must(5044, "7.1.1", "startup/unknown-revision")
+    .rule("A receiver closes on a higher revision, or else works with it in one that it knows.")
+    .check(|t| {
+        let mut s = t.dial()?;
+        s.ours.revision = 0x77;
+        let worked = s.start().and_then(|()| s.begin()).and_then(|()| s.ping());
+        if !s.went_on() {
+            return s.closed(s.options.timeout);
+        }
+        let revision = s.theirs.revision;
+        ensure(matches!(revision, 1 | 2), "a TCP close, or revision 1 or 2", revision)?;
+        worked
+    }),
+must(5044, "7.1.1", "startup/private-data-skipped")
+    .rule("The first FPDU is looked for where PD_Length says that the frame ends.")
+    .check(|t| {
+        let mut s = t.dial()?;
+        s.ours.private_data = pattern(101).into();
+        let started = s.start();
+        require(!s.is_rejected(), "the target's ULP rejects this private data")?;
+        started.and_then(|()| s.begin()).and_then(|()| s.ping())
+    }),
         should(5044, "7.1.2", "startup/private-data-512")
             .rule("A frame with the full 512 bytes of private data is well formed.")
             .disruptive()
             .check(|t| {
                 let mut s = t.dial()?;
                 s.ours.private_data = pattern(private_room(&s)).into();
-                let started = s.start();
-                require(!s.is_rejected(), "the target's ULP rejects that much")?;
-                started.and_then(|()| s.begin())
+                let worked = s.start().and_then(|()| s.begin()).and_then(|()| s.ping());
+    // Rule 9 has a frame refused if the ULP's buffer is too small for it.
+    let refused = !s.went_on() && (s.is_rejected() || s.closed(s.options.quiet).is_ok());
+    require(!refused, "the target's ULP does not take that much")?;
+    worked
             }),
         must(5044, "7.1.1", "startup/private-data-513")
             .rule("A PD_Length above 512 closes the connection.")
@@ -165,10 +183,10 @@ pub(super) fn early() -> Vec<Spec> {
             .rule("The rule binds a revision 1 connection too, which has no RTR.")
             .only(Responder)
             .check(|t| held(t, revision_1, 0)),
-        must(6581, "4.3", "early/work-held-until-rtr")
+        must(5044, "7.1.2", "early/work-held-until-rtr")
             .rule("In the peer-to-peer model it is the RTR that releases the responder.")
             .only(Responder)
-            .check(|t| held(t, |_| Ok(()), 0)),
+            .check(|t| held(t, |s| s.offer(RtrSet::READ), 0)),
         must(5044, "7.1.2", "early/work-held-through-half-fpdu")
             .rule("Part of an FPDU does not release a responder: it must be validated first.")
             .only(Responder)
@@ -181,7 +199,7 @@ pub(super) fn early() -> Vec<Spec> {
             .check(|t| {
                 let (mut s, mut app) = t.dial_app()?;
                 setup(client_server(&mut s).and_then(|()| s.start()))?;
-                app.post(Work::send(0, DATA))?;
+                app.post(Work::send(DATA))?;
                 s.send_flawed(Segment::write(NOWHERE, []), BAD_CRC);
                 s.halted()
             }),
@@ -210,17 +228,18 @@ pub(super) fn early() -> Vec<Spec> {
             .rule("A Send that comes before the initiator has sent anything reaches its ULP.")
             .only(Initiator)
             .check(|t| {
-                t.tune(|it| it.rtr(RtrSet::empty()));
+                t.ulp.rtr = Some(RtrSet::empty());
                 let (mut s, mut app) = t.app()?;
                 app.post_receive(DATA.len())?;
                 s.send(Segment::send(DATA));
-                same("a message", &app.received()?.1[..], DATA)
+                same("a message", &app.received()?[..], DATA)
             }),
     ]
 }
 
 pub(super) const BAD_CRC: Flaws = Flaws { pad: 0, marker: 0, crc: 1 };
 
+const HELD: &str = "the Send that was held";
 const FIRST_FPDU: &str = "the initiator's first FPDU";
 
 /// An assignment, as a step of a case.
@@ -271,7 +290,7 @@ fn in_two_pieces(t: &mut Trial<'_>, cut: usize) -> Check {
 }
 
 fn timed_out(t: &mut Trial<'_>, cut: usize) -> Check {
-    t.tune(|it| it.startup_timeout(Duration::from_secs(1)));
+    t.ulp.startup_timeout = Some(Duration::from_secs(1));
     let mut s = t.dial()?;
     let frame = s.frame();
     s.write(&frame[..cut]);
@@ -284,7 +303,7 @@ fn timed_out(t: &mut Trial<'_>, cut: usize) -> Check {
 fn held(t: &mut Trial<'_>, model: fn(&mut Session<'_>) -> Check, head: usize) -> Check {
     let (mut s, mut app) = t.dial_app()?;
     setup(model(&mut s).and_then(|()| s.start()))?;
-    app.post(Work::send(0, DATA))?;
+    app.post(Work::send(DATA))?;
     let first = match s.rtr() {
         Some(_) => read(NOWHERE, 0),
         None => Segment::write(NOWHERE, []),
@@ -298,6 +317,7 @@ fn held(t: &mut Trial<'_>, model: fn(&mut Session<'_>) -> Check, head: usize) ->
         Ok(response) if response.is(Opcode::ReadResponse) => s.next(),
         other => other,
     };
-    let released = next.as_ref().is_ok_and(|send| send.payload == DATA);
-    ensure(released, "the Send that was held", came(next))
+    let first = next.or_else(|error| fail(HELD, error))?;
+    let send = s.message_from(first)?;
+    ensure(send.payload == DATA, HELD, send)
 }

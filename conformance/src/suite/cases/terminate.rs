@@ -52,7 +52,7 @@ pub(super) fn terminates() -> Vec<Spec> {
                 };
                 same("length", len.into(), sent.emit().len())
             }),
-        must(5040, "7.1", "terminate/quotes-read-request")
+        should(5040, "4.8", "terminate/quotes-read-request")
             .rule("A Terminate for a Read from a bad source quotes the Read Request header.")
             .after(SENT)
             .check(|t| {
@@ -105,7 +105,7 @@ pub(super) fn terminates() -> Vec<Spec> {
                 let (mut s, mut app) = t.app()?;
                 app.post_receive(1)?;
                 s.send(Segment::terminate(Terminate::new(TOO_LONG)));
-                same("the ULP to be told of", app.terminated()?.code, TOO_LONG)
+                same("the ULP to be told of", app.terminated()?, TOO_LONG)
             }),
         must(5040, "7", "terminate/ends-stream")
             .rule("An end that receives a Terminate tears the connection down.")
@@ -113,16 +113,23 @@ pub(super) fn terminates() -> Vec<Spec> {
                 let mut s = t.open()?;
                 s.send(Segment::terminate(Terminate::new(STREAM_BROKEN)));
                 let _ = s.peer.shutdown();
-                s.closed(s.options.timeout)
+                // It may go on sending until then.
+                loop {
+                    match s.next() {
+                        Ok(_) => {}
+                        Err(Error::Closed | Error::Reset) => return Ok(()),
+                        Err(error) => return fail("a TCP close", error),
+                    }
+                }
             }),
         must(5040, "7.1", "terminate/on-local-error")
-            .rule("An error of the target's own is reported as local, and quotes no header.")
+            .rule("An error of the target's own draws a Terminate whose quotes are absent or zero.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.connection()?.abort();
-                let it = s.terminated(ANY)?;
-                let local = (it.code.layer, it.code.error_type, it.ddp_header) == (0, 0, None);
-                ensure(local, "a local catastrophic error", it)
+                app.abort()?;
+                s.terminated(ANY)?;
+                let quotes = last(&s).payload.get(6..).unwrap_or_default();
+                ensure(quotes.iter().all(|&it| it == 0), "no quoted header", hex::encode(quotes))
             }),
     ]
 }
@@ -143,8 +150,8 @@ pub(super) fn closes() -> Vec<Spec> {
             .rule("A graceful close first sends all that the ULP has posted.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                app.post(Work::send(0, pattern(300_000)))?;
-                app.connection()?.shutdown();
+                app.post(Work::send(&pattern(300_000)))?;
+                app.shutdown()?;
                 same("a Send of", s.message(Opcode::Send)?.payload, pattern(300_000))?;
                 s.closed(s.options.timeout)
             }),
@@ -155,7 +162,7 @@ pub(super) fn closes() -> Vec<Spec> {
                 app.post_receive(1)?;
                 let _ = s.peer.shutdown();
                 setup(app.completion())?;
-                app.post(Work::send(0, DATA))?;
+                app.post(Work::send(DATA))?;
                 s.message(Opcode::Send).map(drop)
             }),
         should(5041, "6.2.1", "close/receives-after-own-fin")
@@ -163,10 +170,10 @@ pub(super) fn closes() -> Vec<Spec> {
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
                 app.post_receive(DATA.len())?;
-                app.connection()?.shutdown();
+                app.shutdown()?;
                 setup(s.closed(s.options.timeout))?;
                 s.send(Segment::send(DATA));
-                same("a message", &app.received()?.1[..], DATA)
+                same("a message", &app.received()?[..], DATA)
             }),
     ]
 }

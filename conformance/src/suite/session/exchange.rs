@@ -5,45 +5,36 @@
 
 use iwarp::RemoteBuffer;
 
-use super::{
-    Role,
-    check::{Check, ensure, fail, same},
-    session::Session,
-};
+use super::Session;
 use crate::{
     peer::{Address, Opcode, Segment, Stag},
     rping,
+    suite::{
+        check::{Check, ensure, fail, same},
+        role::Role,
+    },
 };
 
 /// rping's default size. Its server takes no more than it was started with.
-pub(super) const SIZE: u32 = 64;
+pub(crate) const SIZE: u32 = 64;
 
 /// What the suite advertises to a server. The offset needs all 64 bits.
-pub(super) const ADVERTISED: Address =
+pub(crate) const ADVERTISED: Address =
     Address { stag: Stag(0x5afe_c0de), offset: 0x8877_6655_4433_2200 };
-
-/// How far the exchange has come.
-#[derive(Default)]
-pub(super) struct Rping {
-    steps: u32,
-    /// A buffer of the target's that is open to Reads and Writes, and its least size: a client's
-    /// first advertisement, or the sink of a server's first Read.
-    region: Option<(Address, u32)>,
-}
 
 impl Session<'_> {
     /// The start of a buffer that rping has opened to Reads and Writes.
-    pub(super) fn region(&self) -> Address {
+    pub(crate) fn region(&self) -> Address {
         self.rping.region.expect("the exchange has begun").0
     }
 
     /// Its least size.
-    pub(super) fn region_len(&self) -> u32 {
+    pub(crate) fn region_len(&self) -> u32 {
         self.rping.region.expect("the exchange has begun").1
     }
 
     /// Goes from the startup frames to the end of the first step.
-    pub(super) fn begin(&mut self) -> Check {
+    pub(crate) fn begin(&mut self) -> Check {
         self.send_rtr()?;
         match self.role {
             Role::Responder => self.ping(),
@@ -52,18 +43,18 @@ impl Session<'_> {
     }
 
     /// Goes through one step.
-    pub(super) fn ping(&mut self) -> Check {
+    pub(crate) fn ping(&mut self) -> Check {
         self.send(self.due());
         self.answered()
     }
 
     /// The Send that the target waits for.
-    pub(super) fn due(&self) -> Segment {
+    pub(crate) fn due(&self) -> Segment {
         Segment::send(rping::advertise(remote(ADVERTISED, SIZE)))
     }
 
     /// Checks that the target took that Send, and plays out the rest of the step.
-    pub(super) fn answered(&mut self) -> Check {
+    pub(crate) fn answered(&mut self) -> Check {
         match self.role {
             Role::Responder if self.rping.steps.is_multiple_of(2) => {
                 let sink = self.asked_to_read()?;
@@ -80,7 +71,7 @@ impl Session<'_> {
     }
 
     /// Takes a server's Read Request, and gives its sink.
-    pub(super) fn asked_to_read(&mut self) -> Check<Address> {
+    pub(crate) fn asked_to_read(&mut self) -> Check<Address> {
         let request = self.read_request()?;
         same("a Read from", request.source, ADVERTISED)?;
         same("a Read of length", request.len, SIZE)?;
@@ -89,7 +80,7 @@ impl Session<'_> {
     }
 
     /// Takes the Send that ends a step.
-    pub(super) fn step_ended(&mut self) -> Check {
+    pub(crate) fn step_ended(&mut self) -> Check {
         let send = self.message(Opcode::Send)?;
         let Ok(message) = send.payload[..].try_into() else {
             return fail("an rping message of 16 bytes", send);
@@ -105,12 +96,12 @@ impl Session<'_> {
 }
 
 /// `len` bytes at `at`, as the library names them.
-pub(super) const fn remote(Address { stag, offset }: Address, len: u32) -> RemoteBuffer {
+pub(crate) const fn remote(Address { stag, offset }: Address, len: u32) -> RemoteBuffer {
     let len = len as u64;
     RemoteBuffer { stag, offset, len }
 }
 
 /// What a server reads. It writes back all up to the first NUL.
-pub(super) fn text() -> Vec<u8> {
+pub(crate) fn text() -> Vec<u8> {
     (b'0'..).take(SIZE as usize - 1).chain([0]).collect()
 }

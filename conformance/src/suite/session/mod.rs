@@ -1,19 +1,22 @@
 //! One connection to the target: startup, and sending and receiving with bounded waits.
 
+pub(super) mod exchange;
+mod expect;
+
 use std::{
     fmt::Display,
-    sync::MutexGuard,
+    sync::{MutexGuard, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use iwarp_rdmap::mpa::Rtr;
 
 use super::{
-    Options, Role,
-    check::{Check, Stop, ensure, fail},
-    exchange::Rping,
-    runner::Run,
-    target::Lease,
+    check::{Check, ensure, fail, skip},
+    health::{Health, Lease},
+    options::Options,
+    role::Role,
+    skip::SkipReason,
 };
 use crate::peer::{
     self, Address, Enhanced, Error, Flaws, Fpdu, Frame, FrameKind, Opcode, Peer, ReadRequest,
@@ -21,37 +24,47 @@ use crate::peer::{
 };
 
 /// No target has issued this STag, short of a one in 2^32 accident.
-pub(super) const NOWHERE: Address = Address { stag: Stag(0x0bad_57a6), offset: 0x1000 };
+pub(crate) const NOWHERE: Address = Address { stag: Stag(0x0bad_57a6), offset: 0x1000 };
 
 /// Where the responses to the suite's Reads go.
-pub(super) const SINK: Address = Address { stag: Stag(0x51c0_ffee), offset: 0x0102_0304_0506_0700 };
+pub(crate) const SINK: Address = Address { stag: Stag(0x51c0_ffee), offset: 0x0102_0304_0506_0700 };
 
-pub(super) struct Session<'a> {
-    pub(super) peer: Peer,
+pub(crate) const UNENHANCED: &str = "the target does not use enhanced startup";
+
+pub(crate) struct Session<'a> {
+    pub(crate) peer: Peer,
     /// The target's role.
-    pub(super) role: Role,
+    pub(crate) role: Role,
     /// The suite's startup frame. A case may change it before it is sent.
-    pub(super) ours: Frame,
+    pub(crate) ours: Frame,
     /// The target's: a Request from the start, a Reply once it is in.
-    pub(super) theirs: Frame,
+    pub(crate) theirs: Frame,
     /// All that the target has sent since, RTRs and nudges included.
-    pub(super) seen: Vec<(Fpdu, Segment)>,
-    pub(super) rping: Rping,
+    pub(crate) seen: Vec<(Fpdu, Segment)>,
+    rping: Rping,
     /// Whether to prod a responder that leaves the first FPDU unread, as Linux siw can.
-    pub(super) nudge: bool,
-    pub(super) options: &'a Options,
+    pub(crate) nudge: bool,
+    pub(crate) options: &'a Options,
     /// Stock rping loses a Request that comes while it is accepting another.
-    pub(super) turn: Option<MutexGuard<'a, ()>>,
-    /// Whether the target is other than our own stack.
-    foreign: bool,
+    pub(crate) turn: Option<MutexGuard<'a, ()>>,
+    health: &'a Health<'a>,
     /// However the target dawdles, the session ends.
     end: Instant,
     _lease: Lease<'a>,
 }
 
+/// How far the rping exchange has come.
+#[derive(Default)]
+struct Rping {
+    steps: u32,
+    /// A buffer of the target's that is open to Reads and Writes, and its least size: a client's
+    /// first advertisement, or the sink of a server's first Read.
+    region: Option<(Address, u32)>,
+}
+
 impl<'a> Session<'a> {
-    pub(super) fn new(peer: Peer, role: Role, run: &'a Run<'a>) -> Self {
-        let options = run.options;
+    pub(crate) fn new(peer: Peer, role: Role, health: &'a Health<'a>) -> Self {
+        let options = health.options;
         Self {
             peer,
             role,
@@ -59,36 +72,36 @@ impl<'a> Session<'a> {
             theirs: peer::request(),
             seen: Vec::new(),
             rping: Rping::default(),
-            nudge: role == Role::Responder && !run.target.is_own(),
+            nudge: role == Role::Responder && health.foreign,
             options,
             turn: None,
             end: Instant::now() + options.startup_limit + 12 * options.timeout,
-            foreign: !run.target.is_own(),
-            _lease: Lease::new(&run.open),
+            health,
+            _lease: Lease::new(&health.open),
         }
     }
 
     /// The enhanced word of the suite's frame.
-    pub(super) fn our_word(&mut self) -> Check<&mut Enhanced> {
+    pub(crate) fn our_word(&mut self) -> Check<&mut Enhanced> {
         let word = self.ours.enhanced.as_mut();
-        word.ok_or_else(|| Stop::Skip("the target does not use enhanced startup".into()))
+        word.map_or_else(|| skip(SkipReason::Optional, UNENHANCED), Ok)
     }
 
     /// Makes the suite's Request ask for the peer-to-peer model, with these RTR types.
-    pub(super) fn offer(&mut self, types: RtrSet) -> Check {
+    pub(crate) fn offer(&mut self, types: RtrSet) -> Check {
         let word = self.our_word()?;
         (word.peer_to_peer, word.rtr) = (true, types);
         Ok(())
     }
 
     /// The enhanced word of the target's frame.
-    pub(super) fn their_word(&self) -> Check<Enhanced> {
+    pub(crate) fn their_word(&self) -> Check<Enhanced> {
         let word = self.theirs.enhanced;
         word.map_or_else(|| fail("an enhanced frame", "one without the S bit"), Ok)
     }
 
     /// The bytes of the suite's frame. An initiator's framing is settled from here on.
-    pub(super) fn frame(&mut self) -> Vec<u8> {
+    pub(crate) fn frame(&mut self) -> Vec<u8> {
         self.peer.settle(&self.ours, &self.theirs);
         let mut bytes = Vec::new();
         self.ours.emit(&mut bytes);
@@ -96,14 +109,14 @@ impl<'a> Session<'a> {
     }
 
     /// Sends the suite's frame, and from a responder takes a Reply that accepts.
-    pub(super) fn start(&mut self) -> Check {
+    pub(crate) fn start(&mut self) -> Check {
         let frame = self.frame();
         self.write(&frame);
         self.accepted()
     }
 
     /// From a responder, takes a Reply that accepts.
-    pub(super) fn accepted(&mut self) -> Check {
+    pub(crate) fn accepted(&mut self) -> Check {
         match self.reply() {
             Ok(()) if self.is_rejected() => fail("a Reply that accepts", "one that rejects"),
             Ok(()) => Ok(()),
@@ -112,30 +125,35 @@ impl<'a> Session<'a> {
     }
 
     /// From a responder, takes any Reply.
-    pub(super) fn reply(&mut self) -> Result<(), Error> {
+    pub(crate) fn reply(&mut self) -> Result<(), Error> {
         if self.role == Role::Responder {
             self.wait(self.options.timeout);
             let reply = self.peer.receive_frame(FrameKind::Reply);
             self.turn = None;
             self.theirs = reply?;
+            self.health.accepted.fetch_add((!self.theirs.reject).into(), Ordering::Relaxed);
             self.peer.settle(&self.ours, &self.theirs);
         }
         Ok(())
     }
 
-    pub(super) fn is_rejected(&self) -> bool {
+    pub(crate) fn is_rejected(&self) -> bool {
         self.role == Role::Responder && self.theirs.reject
     }
 
-    /// The RTR that both frames name.
-    pub(super) fn rtr(&self) -> Option<Rtr> {
-        let (ours, theirs) = (self.ours.enhanced?, self.theirs.enhanced?);
-        let agreed = ours.peer_to_peer && theirs.peer_to_peer;
-        (ours.rtr & theirs.rtr).preferred().filter(|_| agreed)
+    /// The RTR that the suite would send, of those that both frames name.
+    pub(crate) fn rtr(&self) -> Option<Rtr> {
+        self.rtr_types().preferred()
+    }
+
+    /// The RTR types that both frames name. The initiator may send any one.
+    fn rtr_types(&self) -> RtrSet {
+        let types = |frame: &Frame| frame.enhanced.filter(|it| it.peer_to_peer).map(|it| it.rtr);
+        types(&self.ours).zip(types(&self.theirs)).map_or(RtrSet::empty(), |(a, b)| a & b)
     }
 
     /// Sends a responder the RTR that was agreed, if any.
-    pub(super) fn send_rtr(&mut self) -> Check {
+    pub(crate) fn send_rtr(&mut self) -> Check {
         // Chelsio cards are reported to refuse STag 0 even in an empty message.
         let at = Address { stag: Stag(1), offset: 0 };
         match self.rtr().filter(|_| self.role == Role::Responder) {
@@ -148,7 +166,7 @@ impl<'a> Session<'a> {
     }
 
     /// Sends the RTR that was agreed, or waits for it.
-    pub(super) fn exchange_rtr(&mut self) -> Check {
+    pub(crate) fn exchange_rtr(&mut self) -> Check {
         if self.role == Role::Initiator && self.rtr().is_some() {
             let first = self.any();
             let is_rtr = first.as_ref().is_ok_and(|it| self.absorb(it));
@@ -158,33 +176,33 @@ impl<'a> Session<'a> {
     }
 
     /// Sends bytes. If the target has gone, the next wait says so.
-    pub(super) fn write(&mut self, bytes: &[u8]) {
+    pub(crate) fn write(&mut self, bytes: &[u8]) {
         self.wait(self.options.timeout);
         let _ = self.peer.write(bytes);
     }
 
-    pub(super) fn send(&mut self, segment: Segment) {
+    pub(crate) fn send(&mut self, segment: Segment) {
         self.send_all([segment]);
     }
 
     /// Sends segments in one write.
-    pub(super) fn send_all(&mut self, segments: impl IntoIterator<Item = Segment>) {
+    pub(crate) fn send_all(&mut self, segments: impl IntoIterator<Item = Segment>) {
         self.wait(self.options.timeout);
         let _ = self.peer.send_all(segments);
     }
 
-    pub(super) fn send_flawed(&mut self, segment: Segment, flaws: Flaws) {
+    pub(crate) fn send_flawed(&mut self, segment: Segment, flaws: Flaws) {
         let bytes = self.peer.encode(segment, flaws);
         self.write(&bytes);
     }
 
     /// The next segment that is not an RTR or a nudge. Its CRC and reserved fields are left to the
     /// cases on those.
-    pub(super) fn next(&mut self) -> Result<Segment, Error> {
+    pub(crate) fn next(&mut self) -> Result<Segment, Error> {
         self.next_within(self.options.timeout)
     }
 
-    pub(super) fn next_within(&mut self, timeout: Duration) -> Result<Segment, Error> {
+    pub(crate) fn next_within(&mut self, timeout: Duration) -> Result<Segment, Error> {
         let start = Instant::now();
         loop {
             match self.any_within(timeout.saturating_sub(start.elapsed())) {
@@ -196,7 +214,7 @@ impl<'a> Session<'a> {
     }
 
     /// The next segment, whatever it is.
-    pub(super) fn any(&mut self) -> Result<Segment, Error> {
+    pub(crate) fn any(&mut self) -> Result<Segment, Error> {
         self.any_within(self.options.timeout)
     }
 
@@ -212,7 +230,7 @@ impl<'a> Session<'a> {
     }
 
     /// Waits in `receive`, and meanwhile nudges a responder that has sent nothing yet.
-    pub(super) fn patiently<T>(
+    pub(crate) fn patiently<T>(
         &mut self,
         timeout: Duration,
         receive: impl Fn(&mut Peer) -> Result<T, Error>,
@@ -239,11 +257,11 @@ impl<'a> Session<'a> {
             self.send(Segment::read_response(request.sink, []));
             return true;
         }
-        let send_rtr = first && self.rtr() == Some(Rtr::Send) && segment.is(Opcode::Send);
+        let send_rtr = first && self.rtr_types().contains(RtrSet::SEND) && segment.is(Opcode::Send);
         (send_rtr || segment.is(Opcode::Write)) && segment.payload.is_empty()
     }
 
-    pub(super) fn wait(&mut self, timeout: Duration) {
+    pub(crate) fn wait(&mut self, timeout: Duration) {
         let left = self.end.saturating_duration_since(Instant::now());
         self.peer.set_timeout(timeout.min(left));
     }
@@ -255,7 +273,7 @@ impl Drop for Session<'_> {
     fn drop(&mut self) {
         let peer_to_peer = self.theirs.enhanced.is_some_and(|word| word.peer_to_peer);
         let awaits_rtr = self.role == Role::Responder && peer_to_peer && !self.is_rejected();
-        if awaits_rtr && self.foreign && self.seen.is_empty() {
+        if awaits_rtr && self.health.foreign && self.seen.is_empty() {
             self.nudge = true;
             let _ = self.sync();
         }
@@ -263,19 +281,19 @@ impl Drop for Session<'_> {
 }
 
 /// A Read Request whose response goes to [`SINK`].
-pub(super) fn read(source: Address, len: u32) -> Segment {
+pub(crate) fn read(source: Address, len: u32) -> Segment {
     let sink = SINK;
     Segment::read_request(ReadRequest { sink, len, source })
 }
 
 /// `at`, moved by `delta` bytes.
-pub(super) fn moved(at: Address, delta: i64) -> Address {
+pub(crate) fn moved(at: Address, delta: i64) -> Address {
     let offset = at.offset.wrapping_add_signed(delta);
     Address { offset, ..at }
 }
 
 /// What came in place of something else.
-pub(super) fn came(result: Result<impl Display, Error>) -> String {
+pub(crate) fn came(result: Result<impl Display, Error>) -> String {
     result.map_or_else(|error| error.to_string(), |it| it.to_string())
 }
 

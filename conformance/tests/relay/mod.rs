@@ -1,9 +1,15 @@
-//! A relay that makes our own stack look as if it had a bug.
+//! A relay that makes our own stack look as if it had a bug, or had chosen otherwise.
+#![allow(dead_code, reason = "the faulty and the lawful tests each use a part")]
 
 use std::{
+    collections::BTreeSet,
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, mpsc},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -12,13 +18,13 @@ use iwarp_conformance::{
     peer::{
         Codec, Flaws, Fpdu, Frame, FrameKind, Framing, Opcode, Segment, Terminate, TerminateCode,
     },
-    suite::Role,
+    suite::{Role, Target},
 };
 
 /// What the relay refuses with. The stack itself never sends this code.
 pub(crate) const REFUSAL: TerminateCode = TerminateCode::new(0, 2, 0xff);
 
-/// One way in which the target misbehaves.
+/// One way in which the target differs from our stack.
 pub(crate) enum Hook {
     /// Changes the target's startup frame.
     Says(fn(&mut Frame)),
@@ -55,13 +61,18 @@ pub(crate) struct Unit<'a> {
     pub(crate) state: &'a State,
 }
 
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Fate {
     Pass,
     Drop,
     /// Let the next FPDU overtake it.
     Delay,
+    /// Keep it until the next FPDU comes.
+    Hold,
     Twice,
     Split(usize),
+    /// Cut it in three, and send the second piece first.
+    Scatter,
     /// Send the suite a Terminate with [`REFUSAL`], and close.
     Refuse,
     Close,
@@ -84,17 +95,45 @@ pub(crate) struct Half {
     /// Bytes that have not been dealt with.
     pub(crate) pending: Vec<u8>,
     pub(crate) ended: bool,
+    /// Whether an FPDU has failed its CRC.
+    pub(crate) corrupt: bool,
     /// The frame as it was passed on.
     passed: Option<Frame>,
     decoder: Codec,
     encoder: Codec,
     delayed: Option<Segment>,
+    held: Option<Segment>,
     /// Bytes for the other side.
     out: Vec<u8>,
 }
 
+/// Acts on each FPDU from the target that passes `test`.
+pub(crate) fn sends(test: fn(&Unit<'_>) -> bool, act: fn(&mut Unit<'_>)) -> Hook {
+    Hook::Sends(Box::new(move |u| _ = test(u).then(|| act(u))))
+}
+
+/// Acts on each FPDU for the target that passes `test`.
+pub(crate) fn gets(test: fn(&Unit<'_>) -> bool, act: fn(&mut Unit<'_>)) -> Hook {
+    Hook::Gets(Box::new(move |u| _ = test(u).then(|| act(u))))
+}
+
+/// The places in the list of those hooks that have changed a frame or an FPDU.
+pub(crate) type Used = Arc<Mutex<BTreeSet<usize>>>;
+
+/// Our stack behind these hooks.
+pub(crate) fn behind(hooks: Vec<Hook>) -> Target {
+    behind_noting(hooks, Used::default())
+}
+
+pub(crate) fn behind_noting(hooks: Vec<Hook>, used: Used) -> Target {
+    let (hooks, count) = (Arc::<[Hook]>::from(hooks), AtomicUsize::new(0));
+    Target::own_behind(move |stream, role| {
+        spawn(hooks.clone(), used.clone(), stream, role, count.fetch_add(1, Ordering::Relaxed))
+    })
+}
+
 /// Puts a relay in front of `stack`, and gives the suite's end of it.
-pub(crate) fn spawn(hooks: Arc<[Hook]>, stack: TcpStream, role: Role, index: usize) -> TcpStream {
+fn spawn(hooks: Arc<[Hook]>, used: Used, stack: TcpStream, role: Role, index: usize) -> TcpStream {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let sockets = [listener.accept().unwrap().0, stack].map(Arc::new);
@@ -113,6 +152,7 @@ pub(crate) fn spawn(hooks: Arc<[Hook]>, stack: TcpStream, role: Role, index: usi
     }
     let mut relay = Relay {
         hooks,
+        used,
         role,
         sockets,
         state: State { index, ..State::default() },
@@ -142,6 +182,7 @@ enum End {
 
 struct Relay {
     hooks: Arc<[Hook]>,
+    used: Used,
     role: Role,
     sockets: [Arc<TcpStream>; 2],
     state: State,
@@ -183,12 +224,15 @@ impl Relay {
             mend(&mut self.state.suite.pending, kind.key());
         }
         let half = self.half(side);
-        let Some((mut frame, len)) = Frame::parse(kind, &half.pending).unwrap() else {
-            return;
+        let (mut frame, len) = match Frame::parse(kind, &half.pending) {
+            Ok(Some(parsed)) => parsed,
+            Ok(None) => return,
+            Err(_) => return half.out.append(&mut half.pending),
         };
         half.pending.drain(..len);
         half.frame = Some(frame.clone());
-        for hook in &*hooks {
+        for (place, hook) in hooks.iter().enumerate() {
+            let before = frame.clone();
             match (side, hook) {
                 (Side::Stack, Hook::Says(change)) | (Side::Suite, Hook::Hears(change)) => {
                     change(&mut frame)
@@ -199,6 +243,7 @@ impl Relay {
                 }
                 _ => {}
             }
+            self.used.lock().unwrap().extend((frame != before).then_some(place));
         }
         frame.emit(&mut self.half(side).out);
         self.half(side).passed = Some(frame);
@@ -212,6 +257,7 @@ impl Relay {
             marker: fpdu.markers.first().map_or(0, |it| it.value ^ it.due),
             crc: (checked && !fpdu.crc_matches).into(),
         };
+        self.half(side).corrupt |= flaws.crc != 0;
         let Some(original) = Segment::parse(&fpdu.ulpdu) else {
             return self.half(side).pass(&fpdu.ulpdu, flaws);
         };
@@ -222,18 +268,30 @@ impl Relay {
         }
         let mut unit =
             Unit { segment: original.clone(), flaws, fate: Fate::Pass, fpdu, state: &self.state };
-        for hook in &*self.hooks {
+        for (place, hook) in self.hooks.iter().enumerate() {
             if let (Side::Stack, Hook::Sends(act)) | (Side::Suite, Hook::Gets(act)) = (side, hook) {
+                let before = (unit.segment.clone(), unit.flaws, unit.fate);
                 act(&mut unit);
+                let changed = before != (unit.segment.clone(), unit.flaws, unit.fate);
+                self.used.lock().unwrap().extend(changed.then_some(place));
             }
         }
         let Unit { segment, flaws, fate, .. } = unit;
         self.half(side).segments.push(original);
+        if let Some(held) = self.half(side).held.take() {
+            self.half(side).pass(&held.emit(), Flaws::default());
+        }
         let mut segments: Vec<_> = self.half(side).delayed.take().into_iter().collect();
         match fate {
             Fate::Pass => segments.insert(0, segment),
             Fate::Drop => {}
             Fate::Delay => self.half(side).delayed = Some(segment),
+            Fate::Hold => self.half(side).held = Some(segment),
+            Fate::Scatter => {
+                let len = segment.payload.len() / 3;
+                segments = segment.split(len);
+                segments.swap(0, 1);
+            }
             Fate::Twice => segments = vec![segment; 2],
             Fate::Split(len) => segments = segment.split(len),
             Fate::Refuse => {

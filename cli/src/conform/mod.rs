@@ -1,32 +1,36 @@
 //! `iwarp conform`.
 
+mod show;
+
 use std::{
-    fmt::Write as _,
     fs::{self, File},
     io::{self, ErrorKind, Write},
-    net::{TcpListener, ToSocketAddrs},
+    net::TcpListener,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
-use console::{Color, style};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
-use iwarp_conformance::suite::{
-    self, Case, ExpectedFailures, Level, Options, Outcome, Report, Role, Target, Verdict,
+use iwarp_conformance::{
+    rping,
+    suite::{self, Case, ExpectedFailures, Options, Outcome, Report, Role, Target},
 };
-use serde_json::json;
 
-use crate::interrupt;
+use self::show::{capture_path, list, text};
+use crate::{
+    address::{self, Address},
+    interrupt,
+};
 
 /// Test an iWARP implementation against the RFCs, a rule at a time
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   iwarp conform                        This stack, in both roles, on loopback
-  iwarp conform --connect SERVER:7174  A responder that runs `rping -s -P`
-  iwarp conform --listen 0.0.0.0:7174  An initiator that runs `rping -c` in a loop
+  iwarp conform --connect SERVER       A responder that runs `rping -s -P`
+  iwarp conform --listen 0.0.0.0       An initiator that runs `rping -c` in a loop
   iwarp conform --list early 5044/4.3  The cases with that name or in that section
 
 The exit status is 1 if a MUST fails unexpectedly, if the target dies or hangs, or on Ctrl-C.")]
@@ -34,12 +38,15 @@ pub(crate) struct Arguments {
     /// Run only these cases: part of a name, or a section such as 5044 or 5044/7.1
     #[arg(value_name = "CASE")]
     patterns: Vec<String>,
-    /// Test the responder there, which runs `rping -s -P`
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "listen")]
-    connect: Option<String>,
-    /// Test the initiator that connects here, which runs `rping -c` in a loop
-    #[arg(long, value_name = "ADDR:PORT")]
-    listen: Option<String>,
+    /// Test the responder there, which runs `rping -s -P` [default port: 7174]
+    #[arg(long, value_name = address::SYNTAX, conflicts_with = "listen")]
+    connect: Option<Address>,
+    /// Test the initiator that connects here, which runs `rping -c` in a loop [default port: 7174]
+    #[arg(long, value_name = address::SYNTAX)]
+    listen: Option<Address>,
+    /// What the report calls the device under test, such as its model and firmware
+    #[arg(long, value_name = "TEXT")]
+    device: Option<String>,
     /// List the cases, and run none
     #[arg(long)]
     list: bool,
@@ -58,6 +65,9 @@ pub(crate) struct Arguments {
     /// Where to save a pcap of each failed or inconclusive case. It is made when needed
     #[arg(long, value_name = "DIR", default_value = "conform-pcaps")]
     pcap_dir: PathBuf,
+    /// Save a pcap of every case that connects
+    #[arg(long)]
+    pcap_all: bool,
     /// How long the target may take over an answer
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     timeout: Duration,
@@ -80,11 +90,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let create = |path| File::create(path).with_context(|| format!("creating {path:?}"));
     let junit = arguments.junit.as_ref().map(create).transpose()?;
     interrupt::catch()?;
-    let target = target(arguments)?;
+    let target = arguments.device.iter().fold(target(arguments)?, Target::device);
     let options = Options {
         timeout: arguments.timeout,
         jobs: arguments.jobs.into(),
         disruptive: arguments.disruptive,
+        capture_all: arguments.pcap_all,
         interrupted: interrupt::happened,
         ..Options::default()
     };
@@ -124,8 +135,18 @@ fn select(arguments: &Arguments) -> Result<Vec<Case>> {
     let (mut cases, patterns): (Vec<_>, _) =
         (Case::all().filter(in_role).collect(), &arguments.patterns);
     for pattern in patterns {
-        let found = cases.iter().any(|case| case.matches(pattern));
-        ensure!(found, "no case matches {pattern:?} (see --list)");
+        if cases.iter().any(|case| case.matches(pattern)) {
+            continue;
+        }
+        match Case::all().find(|case| case.matches(pattern)).map(|case| case.role()) {
+            Some(Role::Responder) => {
+                bail!("{pattern:?} matches only cases for a responder: test one with --connect")
+            }
+            Some(Role::Initiator) => {
+                bail!("{pattern:?} matches only cases for an initiator: test one with --listen")
+            }
+            None => bail!("no case matches {pattern:?} (see --list)"),
+        }
     }
     cases.retain(|case| patterns.is_empty() || patterns.iter().any(|it| case.matches(it)));
     Ok(cases)
@@ -133,92 +154,21 @@ fn select(arguments: &Arguments) -> Result<Vec<Case>> {
 
 fn target(arguments: &Arguments) -> Result<Target> {
     if let Some(address) = &arguments.connect {
-        let found = address.to_socket_addrs();
-        return Ok(Target::responder(
-            found.with_context(|| format!("resolving {address:?} as HOST:PORT"))?,
-        ));
+        return Ok(Target::responder(address.resolve(rping::PORT)?));
     }
     let Some(address) = &arguments.listen else {
         return Ok(Target::own());
     };
+    let addresses = address.resolve(rping::PORT)?;
     let listener =
-        TcpListener::bind(address).with_context(|| format!("listening on {address:?}"))?;
+        TcpListener::bind(&addresses[..]).with_context(|| format!("listening on {addresses:?}"))?;
     let local = listener.local_addr()?;
     _ = writeln!(io::stderr(), "listening on {local} for `rping -c` in a loop");
     Ok(Target::initiator(listener))
 }
 
 fn read_expected(path: &Path) -> Result<ExpectedFailures> {
-    Ok(fs::read_to_string(path)?.parse()?)
-}
-
-fn list(cases: &[Case], json: bool) -> String {
-    let object = |case: &Case| {
-        json!({
-            "name": case.name(),
-            "section": case.section(),
-            "level": case.level(),
-            "rule": case.rule(),
-            "disruptive": case.is_disruptive(),
-        })
-    };
-    let line = |case: &Case| {
-        let note = if case.is_disruptive() { " (disruptive)" } else { "" };
-        format!("{}  {}{note}\n", heading(case), case.rule())
-    };
-    match json {
-        true => format!("{:#}\n", json!({ "cases": cases.iter().map(object).collect::<Vec<_>>() })),
-        false => cases.iter().map(line).collect(),
-    }
-}
-
-fn text(report: &Report, expected: &ExpectedFailures, pcap_dir: &Path) -> Result<String> {
-    let mut out = String::new();
-    let with = |verdict| report.outcomes.iter().filter(move |it| it.verdict == verdict);
-    // What needs a look comes last, where a terminal leaves it in view.
-    let order = [Verdict::Pass, Verdict::Skip, Verdict::Inconclusive, Verdict::Fail];
-    let colors = [Color::Green, Color::Cyan, Color::Yellow, Color::Red];
-    let mut not_run = 0;
-    for (verdict, color) in order.into_iter().zip(colors) {
-        for outcome in with(verdict) {
-            if report.lost.as_ref().is_some_and(|why| outcome.detail == format!("not run: {why}")) {
-                not_run += 1;
-                continue;
-            }
-            let Outcome { case, detail, .. } = outcome;
-            write!(out, "{:4} {}", style(verdict).fg(color), heading(case))?;
-            match (verdict, expected.contains(*case)) {
-                (Verdict::Fail, true) => out += " (expected)",
-                (Verdict::Pass, true) => out += " (listed as an expected failure)",
-                (Verdict::Skip, _) => write!(out, " ({detail})")?,
-                _ => {}
-            }
-            out.truncate(out.trim_end().len());
-            out.push('\n');
-            if matches!(verdict, Verdict::Fail | Verdict::Inconclusive) {
-                detail.lines().try_for_each(|line| writeln!(out, "       {line}"))?;
-            }
-            if outcome.capture.is_some() {
-                writeln!(out, "       pcap: {}", capture_path(pcap_dir, case).display())?;
-            }
-        }
-    }
-    let [pass, skip, inconclusive, fail] = order.map(|verdict| report.count(verdict));
-    write!(out, "\n{} cases: {pass} pass, {fail} fail", report.outcomes.len())?;
-    if fail > 0 {
-        let musts = with(Verdict::Fail).filter(|it| it.case.level() == Level::Must);
-        let foreseen = with(Verdict::Fail).filter(|it| expected.contains(it.case));
-        write!(out, " ({} MUST, {} expected)", musts.count(), foreseen.count())?;
-    }
-    write!(out, ", {skip} skip, {inconclusive} inconclusive")?;
-    if not_run > 0 {
-        write!(out, " ({not_run} not run)")?;
-    }
-    Ok(out + "\n")
-}
-
-fn heading(case: &Case) -> String {
-    format!("{:51} {:6} {:22}", case.name(), case.level(), case.section())
+    Ok(ExpectedFailures::from_bytes(&fs::read(path)?)?)
 }
 
 fn save_captures(report: &Report, dir: &Path) -> io::Result<()> {
@@ -229,10 +179,6 @@ fn save_captures(report: &Report, dir: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn capture_path(dir: &Path, case: &Case) -> PathBuf {
-    dir.join(case.name().replace('/', ".") + ".pcap")
 }
 
 /// A reader that has had enough must not turn a failed run into a success.
