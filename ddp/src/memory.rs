@@ -37,7 +37,7 @@ pub trait Sink {
     fn piece_mut(&mut self, offset: usize) -> &mut [u8];
 }
 
-/// A tagged buffer. Its length must not change while it has an STag.
+/// A tagged buffer in a [`Table`](crate::Table). Its length must not change while it has an STag.
 pub trait Region {
     /// The bytes, if nothing else can change them while `self` is borrowed. Only such a region is
     /// sent from without a copy.

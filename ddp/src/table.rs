@@ -1,97 +1,64 @@
-//! The tagged buffers of one stream (RFC 5041 sections 5.1.1 and 7.1).
+//! Tagged buffers that one stream owns.
 
-use std::{collections::hash_map, fmt, ops::Range};
+use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-use siphasher::sip::SipHasher13;
+use crate::{Access, AccessError, Grant, Keys, ReadSource, Region, Stag, TaggedBuffers};
 
-use crate::{AccessError, Region, Stag};
+/// The simplest [`TaggedBuffers`]: regions that the table owns, for one stream on one thread.
+#[derive(Debug)]
+pub struct Table<R>(Keys<Entry<R>>);
 
-bitflags::bitflags! {
-    /// What the peer may do with a region. No right implies another.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u8 {
-        /// Be the source of an RDMA Read.
-        const READ = 1;
-        /// Be the target of an RDMA Write.
-        const WRITE = 2;
-        /// Be the target of FetchAdd and CmpSwap.
-        const ATOMIC = 4;
-    }
-}
-
-/// The regions that one stream's peer may use, by STag.
-///
-/// A table belongs to one stream, so another stream's STag is simply unknown here.
-pub struct Table<R> {
-    // We draw the keys at random, so a peer cannot make them collide in a weak hash.
-    entries: FxHashMap<Stag, Entry<R>>,
-    generator: SipHasher13,
-    drawn: u64,
+#[derive(Debug)]
+struct Entry<R> {
+    region: R,
+    changed: bool,
 }
 
 impl<R: Region> Table<R> {
     /// An empty table. Its STags are as hard to guess as `key` (RFC 5040 section 8.1.1).
     pub fn new(key: [u8; 16]) -> Self {
-        Self { entries: FxHashMap::default(), generator: SipHasher13::new_with_key(&key), drawn: 0 }
+        Self(Keys::new(key))
     }
 
     /// Gives `region` an STag, with its first byte at tagged offset `base`. Hands the region back
-    /// if its end would wrap.
+    /// if its end would wrap, or the table is [full](Keys::MAX).
     pub fn insert(&mut self, region: R, base: u64, access: Access) -> Result<Stag, R> {
-        let stag = self.unused_stag();
-        self.insert_as(stag, region, base, access)
-    }
-
-    /// Like [`insert`](Self::insert), under an STag that was issued elsewhere. Also hands the region
-    /// back if that is in use.
-    pub fn insert_as(
-        &mut self,
-        stag: Stag,
-        region: R,
-        base: u64,
-        access: Access,
-    ) -> Result<Stag, R> {
-        let len = region.view(<[u8]>::len);
-        let (Some(_), hash_map::Entry::Vacant(place)) =
-            (base.checked_add(len as u64), self.entries.entry(stag))
-        else {
-            return Err(region);
-        };
-        place.insert(Entry { region, base, len, access: Some(access) });
-        Ok(stag)
+        let (stag, grant) =
+            (self.0.unused(), Grant { base, len: region.view(<[u8]>::len), access });
+        let inserted = self.0.insert(stag, Some(grant), Entry { region, changed: false });
+        inserted.map(|()| stag).map_err(|entry| entry.region)
     }
 
     /// Revokes `stag`, invalidated or not, and gives its region back.
     pub fn remove(&mut self, stag: Stag) -> Option<R> {
-        Some(self.entries.remove(&stag)?.region)
+        self.0.get(stag)?;
+        Some(self.0.remove_index(stag)?.region)
     }
 
     /// Ends all access through `stag`. The region stays until it is removed.
     pub fn invalidate(&mut self, stag: Stag) -> Result<(), AccessError> {
-        let access = self.entries.get_mut(&stag).and_then(|entry| entry.access.take());
-        access.map(drop).ok_or(AccessError::InvalidStag)
+        self.0.get_mut(stag).ok_or(AccessError::InvalidStag)?.invalidate()
     }
 
     /// An unguessable STag that is not zero and names no region.
     pub fn unused_stag(&mut self) -> Stag {
-        loop {
-            self.drawn += 1;
-            let stag = Stag(self.generator.hash(&self.drawn.to_le_bytes()) as u32);
-            if stag.0 != 0 && !self.entries.contains_key(&stag) {
-                return stag;
-            }
-        }
+        self.0.unused()
     }
 
     /// The region behind `stag`, for its owner: no check applies.
     pub fn region_mut(&mut self, stag: Stag) -> Option<&mut R> {
-        Some(&mut self.entries.get_mut(&stag)?.region)
+        Some(&mut self.0.get_mut(stag)?.value.region)
     }
 
     /// Every region, for its owner.
     pub fn regions_mut(&mut self) -> impl Iterator<Item = &mut R> {
-        self.entries.values_mut().map(|entry| &mut entry.region)
+        self.0.values_mut().map(|entry| &mut entry.region)
+    }
+
+    /// Whether a [change](TaggedBuffers::note_change) was noted since the last call, if there is such
+    /// a region.
+    pub fn take_change(&mut self, stag: Stag) -> Option<bool> {
+        Some(std::mem::take(&mut self.0.get_mut(stag)?.value.changed))
     }
 
     /// Checks a remote access, and gives the region and the range within it.
@@ -103,8 +70,8 @@ impl<R: Region> Table<R> {
         len: usize,
         needs: Access,
     ) -> Result<(&R, Range<usize>), AccessError> {
-        let entry = self.entries.get(&stag).ok_or(AccessError::InvalidStag)?;
-        Ok((&entry.region, entry.check(offset, len, needs)?))
+        let key = self.0.get(stag).ok_or(AccessError::InvalidStag)?;
+        Ok((&key.value.region, key.grant()?.check(offset, len, needs)?))
     }
 
     /// Like [`resolve`](Self::resolve), for an access that changes the region.
@@ -116,9 +83,9 @@ impl<R: Region> Table<R> {
         len: usize,
         needs: Access,
     ) -> Result<(&mut R, Range<usize>), AccessError> {
-        let entry = self.entries.get_mut(&stag).ok_or(AccessError::InvalidStag)?;
-        let range = entry.check(offset, len, needs)?;
-        Ok((&mut entry.region, range))
+        let key = self.0.get_mut(stag).ok_or(AccessError::InvalidStag)?;
+        let range = key.grant()?.check(offset, len, needs)?;
+        Ok((&mut key.value.region, range))
     }
 
     /// Checks a tagged segment, places it and gives the region. An empty segment is not checked
@@ -139,40 +106,62 @@ impl<R: Region> Table<R> {
     }
 }
 
-/// Where `len` bytes at tagged offset `offset` lie within `size` bytes that start at `base`.
-#[inline]
-pub fn locate(
-    (base, size): (u64, usize),
-    offset: u64,
-    len: usize,
-) -> Result<Range<usize>, AccessError> {
-    let end = offset.checked_add(len as u64).ok_or(AccessError::Wrap)?;
-    if offset < base || end - base > size as u64 {
-        return Err(AccessError::Bounds);
+impl<R: Region> TaggedBuffers for Table<R> {
+    type Source<'a>
+        = (&'a R, Range<usize>)
+    where
+        R: 'a;
+
+    fn check(
+        &mut self,
+        stag: Stag,
+        offset: u64,
+        len: usize,
+        needs: Access,
+    ) -> Result<(), AccessError> {
+        self.resolve(stag, offset, len, needs).map(drop)
     }
-    Ok((offset - base) as usize..(end - base) as usize)
-}
 
-impl<R> fmt::Debug for Table<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Table").field("regions", &self.entries.len()).finish_non_exhaustive()
+    fn place(&mut self, stag: Stag, offset: u64, payload: &[u8]) -> Result<(), AccessError> {
+        Table::place(self, stag, offset, payload).map(drop)
     }
-}
 
-struct Entry<R> {
-    region: R,
-    base: u64,
-    len: usize,
-    /// `None` once invalidated.
-    access: Option<Access>,
-}
+    fn read(&self, stag: Stag, offset: u64, len: usize) -> Result<Self::Source<'_>, AccessError> {
+        self.resolve(stag, offset, len, Access::READ)
+    }
 
-impl<R> Entry<R> {
-    #[inline]
-    fn check(&self, offset: u64, len: usize, needs: Access) -> Result<Range<usize>, AccessError> {
-        if !self.access.ok_or(AccessError::InvalidStag)?.contains(needs) {
-            return Err(AccessError::Rights);
+    fn update(
+        &mut self,
+        stag: Stag,
+        offset: u64,
+        update: impl Fn(u64) -> u64,
+    ) -> Result<u64, AccessError> {
+        let (region, range) = self.resolve_mut(stag, offset, 8, Access::ATOMIC)?;
+        Ok(region.edit(|bytes| {
+            let word: &mut [u8; 8] = (&mut bytes[range]).try_into().expect("resolved as 8 bytes");
+            let original = u64::from_ne_bytes(*word);
+            *word = update(original).to_ne_bytes();
+            original
+        }))
+    }
+
+    fn invalidate(&mut self, stag: Stag) -> Result<(), AccessError> {
+        Table::invalidate(self, stag)
+    }
+
+    fn note_change(&mut self, stag: Stag) {
+        if let Some(key) = self.0.get_mut(stag) {
+            key.value.changed = true;
         }
-        locate((self.base, self.len), offset, len)
+    }
+}
+
+impl<'a, R: Region> ReadSource<'a> for (&'a R, Range<usize>) {
+    fn stable(&self) -> Option<&'a [u8]> {
+        Some(&self.0.stable()?[self.1.clone()])
+    }
+
+    fn copy(&self, range: Range<usize>, out: &mut Vec<u8>) {
+        self.0.view(|bytes| out.extend_from_slice(&bytes[self.1.clone()][range]));
     }
 }

@@ -1,8 +1,8 @@
-//! From a host name to its addresses.
+//! Where the application says that a connection is to go: a host name, or a stream of its own.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The addresses of `name`, best first: at least one. A host name blocks.
 pub(crate) fn resolve(name: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
@@ -12,4 +12,8 @@ pub(crate) fn resolve(name: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
         none if none.is_empty() => Err(Error::Invalid("the name has no address")),
         addresses => Ok(addresses),
     }
+}
+
+pub(crate) fn not_adopted(cause: std::io::Error) -> Error {
+    Error::io("taking over the TCP stream", cause)
 }

@@ -1,10 +1,13 @@
-//! Which implementation carries a connection, why, and what it can do.
+//! Which implementation carries a connection, and what it can do.
 
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{fmt, sync::Arc};
 
-use iwarp_rdmap::mpa::MAX_PRIVATE_DATA;
+use iwarp_engine::rdmap::mpa::MAX_PRIVATE_DATA;
 
-use crate::{Error, Memory};
+use crate::{
+    error::{Error, Reason},
+    memory::Memory,
+};
 
 /// An implementation of iWARP. Either kind can talk to the other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -63,40 +66,6 @@ pub struct Capabilities {
     pub max_list: usize,
 }
 
-/// Why a connection has the back end that it has.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Reason {
-    /// [`Config::backend`](crate::Config::backend) names it.
-    #[error("the configuration asks for it")]
-    Configured,
-    /// The route is on this iWARP device.
-    #[error("the route is on the iWARP device {0}")]
-    Route(Arc<str>),
-    /// The host has no iWARP device.
-    #[error("this host has no iWARP device: load the card's RDMA driver, and see `rdma link`")]
-    NoDevice,
-    /// libibverbs or librdmacm cannot be loaded, for this cause.
-    #[error("{0}: install rdma-core (on Debian, librdmacm1 and ibverbs-providers)")]
-    NoLibrary(Arc<str>),
-    /// This local address belongs to no RDMA device.
-    #[error("the local address {0} is not on an iWARP device")]
-    NotOnDevice(IpAddr),
-    /// The route is on this InfiniBand or RoCE device.
-    #[error("{0} is an InfiniBand or RoCE device, whose wire is not iWARP")]
-    NotIwarp(Arc<str>),
-    /// The route is on this software device, and
-    /// [`Config::software_devices`](crate::Config::software_devices) is off.
-    #[error("{0} is a software device, and those are not allowed")]
-    Software(Arc<str>),
-    /// A device cannot honour this setting.
-    #[error("the device cannot honour {0}")]
-    Setting(&'static str),
-    /// The device was tried, with this result.
-    #[error("{0}")]
-    Failed(Arc<Error>),
-}
-
 impl Capabilities {
     pub(crate) const TCP: Self = Self {
         early_fpdus: true,
@@ -126,16 +95,6 @@ impl Backend {
             (Self::Rnic, Reason::Failed(error)) => Err(Arc::unwrap_or_clone(error)),
             (Self::Rnic, reason) => Err(Error::NoOffload(reason)),
         }
-    }
-}
-
-impl Reason {
-    pub(crate) const STREAM_IN_USE: Self = Self::Setting("a stream that is already in use");
-}
-
-impl From<Error> for Reason {
-    fn from(error: Error) -> Self {
-        Self::Failed(Arc::new(error))
     }
 }
 

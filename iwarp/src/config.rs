@@ -1,8 +1,14 @@
 use std::{sync::Arc, time::Duration};
 
-use iwarp_rdmap as rdmap;
+use iwarp_engine::{
+    self as engine,
+    rdmap::{
+        Nudge,
+        mpa::{Revision, RtrSet, StartupPolicy},
+    },
+};
 
-use crate::{Backend, Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolicy};
+use crate::{backend::Backend, receive_queue::ReceiveQueue};
 
 /// The settings of a connection, or of all those that a listener accepts.
 ///
@@ -13,24 +19,16 @@ use crate::{Backend, Nudge, ReceiveQueue, Revision, RtrSet, policy::StartupPolic
 ///
 /// let config = Config::default().policy(Strict).read_limits(4, 0);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
     pub(crate) backend: Backend,
     pub(crate) software_devices: bool,
-    pub(crate) protocol: rdmap::Config,
-    pub(crate) peer_timeout: Duration,
-    pub(crate) send_depth: usize,
-    pub(crate) receive_depth: usize,
-    pub(crate) max_pending: usize,
+    pub(crate) engine: engine::Config,
     pub(crate) receive_queue: Option<ReceiveQueue>,
-    #[cfg(feature = "pcap")]
-    pub(crate) tap: Option<crate::Tap>,
 }
 
 impl Config {
-    pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(30);
-
     /// Which implementation to use. Default: [`Backend::Auto`].
     pub fn backend(mut self, backend: Backend) -> Self {
         self.backend = backend;
@@ -46,19 +44,19 @@ impl Config {
     /// The MPA revision that an initiator sends, and the highest that a responder takes.
     /// Default: 2.
     pub fn revision(mut self, revision: Revision) -> Self {
-        self.protocol.mpa.revision = revision;
+        self.engine.protocol.mpa.revision = revision;
         self
     }
 
     /// Whether to ask for CRCs. They are on if either end asks. Default: yes.
     pub fn crc(mut self, crc: bool) -> Self {
-        self.protocol.mpa.crc = crc;
+        self.engine.protocol.mpa.crc = crc;
         self
     }
 
     /// Whether to ask the peer for markers. They are always sent to a peer that asks. Default: no.
     pub fn markers(mut self, markers: bool) -> Self {
-        self.protocol.mpa.markers = markers;
+        self.engine.protocol.mpa.markers = markers;
         self
     }
 
@@ -68,27 +66,27 @@ impl Config {
     /// If the peer will not negotiate, ORD is 1 until
     /// [`set_read_limits`](crate::Connection::set_read_limits).
     pub fn read_limits(mut self, ird: u16, ord: u16) -> Self {
-        (self.protocol.mpa.ird, self.protocol.mpa.ord) = (ird, ord);
+        (self.engine.protocol.mpa.ird, self.engine.protocol.mpa.ord) = (ird, ord);
         self
     }
 
     /// Whether this end negotiates IRD and ORD, or leaves them to the two applications
     /// (RFC 6581 section 9.1). Default: it negotiates.
     pub fn negotiate_read_limits(mut self, negotiate: bool) -> Self {
-        self.protocol.mpa.negotiate_reads = negotiate;
+        self.engine.protocol.mpa.negotiate_reads = negotiate;
         self
     }
 
     /// The RTR types that an initiator offers. With none, it must be the first to send. A
     /// responder takes any type, and prefers these. Default: Read.
     pub fn rtr(mut self, rtr: RtrSet) -> Self {
-        self.protocol.mpa.rtr = rtr;
+        self.engine.protocol.mpa.rtr = rtr;
         self
     }
 
     /// What becomes of the rule against early FPDUs. Default: [`Tolerant`](crate::policy::Tolerant).
     pub fn policy(mut self, policy: impl StartupPolicy) -> Self {
-        self.protocol.policy = Arc::new(policy);
+        self.engine.protocol.policy = Arc::new(policy);
         self
     }
 
@@ -96,55 +94,55 @@ impl Config {
     /// That sends the private data twice, which suits parameters and not a request. Default: only if
     /// there is no private data.
     pub fn reconnect(mut self, reconnect: bool) -> Self {
-        self.protocol.reconnect = Some(reconnect);
+        self.engine.protocol.reconnect = Some(reconnect);
         self
     }
 
     /// The most private data that this end sends. MPA carries 508 bytes, or 512 in revision 1, but
     /// Linux peers cut more than 251 short or crash. Default: 251.
     pub fn max_private_data(mut self, len: usize) -> Self {
-        self.protocol.mpa.max_private_data = len;
+        self.engine.protocol.mpa.max_private_data = len;
         self
     }
 
     /// How an initiator prods a responder that stays silent after its first FPDU.
     pub fn nudge(mut self, nudge: Nudge) -> Self {
-        self.protocol.nudge = nudge;
+        self.engine.protocol.nudge = nudge;
         self
     }
 
     /// How long to wait for the peer in startup: for TCP and the Reply together, for a Request, for
     /// an RTR, or for any first FPDU while work is held. Default: 10 s. At most an hour.
     pub fn startup_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.startup_timeout = timeout.min(LONGEST);
+        self.engine.protocol.startup_timeout = timeout.min(LONGEST);
         self
     }
 
     /// How long to stop reading for a Send that finds no receive, before the connection is
     /// terminated. Zero behaves as hardware does. Default: 1 s. At most an hour.
     pub fn receive_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.receive_timeout = timeout.min(LONGEST);
+        self.engine.protocol.receive_timeout = timeout.min(LONGEST);
         self
     }
 
     /// How long a close may go with no byte moving either way. A peer whose TCP window is shut gets
     /// ten times as long, since TCP hides a slow reader's progress. Default: 10 s. At most an hour.
     pub fn close_timeout(mut self, timeout: Duration) -> Self {
-        self.protocol.close_timeout = timeout.min(LONGEST);
+        self.engine.protocol.close_timeout = timeout.min(LONGEST);
         self
     }
 
     /// How long the peer's host may be silent before the connection fails. One that answers, but
     /// takes no data, gets ten times as long. Default: 30 s. Between a second and an hour.
     pub fn peer_timeout(mut self, timeout: Duration) -> Self {
-        self.peer_timeout = timeout.clamp(Duration::from_secs(1), LONGEST);
+        self.engine.peer_timeout = timeout.clamp(Duration::from_secs(1), LONGEST);
         self
     }
 
     /// How many operations may be unfinished in the send queue, and in the receive queue.
     /// Default: 1024 each.
     pub fn queue_depths(mut self, send: usize, receive: usize) -> Self {
-        (self.send_depth, self.receive_depth) = (send, receive);
+        (self.engine.send_depth, self.engine.receive_depth) = (send, receive);
         self
     }
 
@@ -152,7 +150,7 @@ impl Config {
     /// until the oldest has had a tenth of the [startup timeout](Self::startup_timeout) and is
     /// dropped. So do they when descriptors run short. Default: 16,384.
     pub fn max_pending(mut self, count: usize) -> Self {
-        self.max_pending = count.max(1);
+        self.engine.max_pending = count.max(1);
         self
     }
 
@@ -164,26 +162,9 @@ impl Config {
 
     /// Records the connection's traffic in `tap`.
     #[cfg(feature = "pcap")]
-    pub fn tap(mut self, tap: &crate::Tap) -> Self {
-        self.tap = Some(tap.clone());
+    pub fn tap(mut self, tap: &crate::tap::Tap) -> Self {
+        self.engine.tap = Some(tap.0.clone());
         self
-    }
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            backend: Backend::Auto,
-            software_devices: false,
-            protocol: rdmap::Config::default(),
-            peer_timeout: Self::PEER_TIMEOUT,
-            send_depth: 1024,
-            receive_depth: 1024,
-            max_pending: 16_384,
-            receive_queue: None,
-            #[cfg(feature = "pcap")]
-            tap: None,
-        }
     }
 }
 
@@ -196,11 +177,12 @@ mod tests {
     /// The back ends add these to the time, which would panic on overflow.
     #[test]
     fn endless_timeouts_are_cut_to_an_hour() {
-        let Config { protocol, peer_timeout, .. } = Config::default()
+        let engine::Config { protocol, peer_timeout, .. } = Config::default()
             .startup_timeout(Duration::MAX)
             .receive_timeout(Duration::MAX)
             .close_timeout(Duration::MAX)
-            .peer_timeout(Duration::MAX);
+            .peer_timeout(Duration::MAX)
+            .engine;
         let timeouts = [
             protocol.startup_timeout,
             protocol.receive_timeout,

@@ -1,19 +1,27 @@
-use std::{
-    fmt,
-    net::{SocketAddr, ToSocketAddrs},
-    time::Duration,
-};
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use iwarp_engine::{
+    Domain, Link as _, Origin, Post, Receive, Step, TcpLink, Transmit,
+    rdmap::{
+        Counters, State,
+        ddp::Access,
+        mpa::{Frame, Negotiated},
+    },
+};
 
 use crate::{
-    Access, Backend, Capabilities, CompletionQueue, Config, ConnectionId, Counters, Error,
-    Exposable, Exposed, Frame, Kind, Memory, Negotiated, Outgoing, Payload, PostError, Reason,
-    RemoteBuffer, Result, Sink, State, Work,
-    engine::{Handle, Milestone},
-    link::{Belongings, Context, Link, Step},
-    reactor::Inner,
-    tcp,
+    backend::{Backend, Capabilities},
+    completion::{ConnectionId, Event},
+    config::Config,
+    error::{Error, Reason, Result},
+    exposed::Exposed,
+    handle::Handle,
+    link::{Carrier, Link, Milestone},
+    memory::{Exposable, Memory, Payload, PostError, Posted, RemoteBuffer, Sink},
+    queue::CompletionQueue,
+    report::Context,
+    work::Work,
 };
 
 /// An iWARP connection: what libibverbs calls a queue pair.
@@ -22,8 +30,8 @@ use crate::{
 /// [`CompletionQueue`], and the send queue and the receive queue each complete in posting order.
 ///
 /// A lone post leaves at once. While the application has many operations in flight, its posts
-/// gather and leave in one system call when it next finds the queue empty, or when the helper
-/// thread takes over, within 5 ms. [`flush`](Self::flush) sends them now.
+/// gather and leave in one system call when it next finds the queue empty, or when a worker
+/// thread takes over. [`flush`](Self::flush) sends them now.
 ///
 /// Dropping the connection [shuts it down](Self::shutdown) in the background. Call
 /// [`close`](Self::close) before the process exits, or what is still on its way may be lost.
@@ -31,36 +39,24 @@ pub struct Connection {
     handle: Handle,
     id: ConnectionId,
     reason: Reason,
-}
-
-/// A change in a connection that can be [watched](Connection::watch) for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// Both ends may send. It completes with [`Outcome::Done`](crate::Outcome::Done).
-    Established,
-    /// The peer has closed cleanly. It completes with [`Outcome::Closed`](crate::Outcome::Closed),
-    /// after every message that came before the close.
-    Closed,
+    /// What a forked child is told.
+    first_peer: SocketAddr,
 }
 
 impl Connection {
-    /// Connects with no private data, and waits for the Reply. [`Outgoing`] has the other ways.
-    pub fn connect(
-        address: impl ToSocketAddrs,
-        queue: &CompletionQueue,
-        config: &Config,
-    ) -> Result<Self> {
-        Outgoing::new(address, queue, config)?.connect(&[])
-    }
-
     /// Posts a receive for the peer's next Send or Immediate Data. After the peer's clean close it
     /// completes at once, with [`Outcome::Closed`](crate::Outcome::Closed).
     #[inline(always)]
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
-        let memory = sink.into().into_receive();
-        let (mut locked, key) = self.handle.lock();
-        let Inner { state, io, .. } = &mut *locked;
-        state.post_receive(io, key, id, memory)
+        let memory = sink.into().into_receive()?;
+        let mut locked = match self.handle.lock() {
+            Ok(locked) => locked,
+            Err(error) => return Err(PostError { error, memory }),
+        };
+        if locked.post_receive(id, memory)? == Receive::Due {
+            locked.change(|_, _| {});
+        }
+        Ok(())
     }
 
     /// Posts a [Send](Work::send). Its completion frees the memory, and does not prove delivery.
@@ -94,7 +90,7 @@ impl Connection {
     /// Posts any operation of the send queue.
     #[inline]
     pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
-        self.enqueue(work, false)
+        self.enqueue(work, None)
     }
 
     /// Posts a list, and sends it at once: in one system call, up to 256 KiB.
@@ -109,7 +105,7 @@ impl Connection {
     ) -> Result<(), PostError<Vec<Memory>>> {
         let mut list = list.into_iter();
         // The lock is not held across the iterator, which is the application's code.
-        let posted = list.try_for_each(|work| self.enqueue(work, true));
+        let posted = list.try_for_each(|work| self.enqueue(work, Some(Post::Listed)));
         self.flush();
         posted.map_err(|PostError { error, memory }| {
             let memory = std::iter::once(memory).chain(list.map(Work::into_memory)).collect();
@@ -119,7 +115,7 @@ impl Connection {
 
     /// Sends what has been posted, as far as TCP has room.
     pub fn flush(&self) {
-        self.handle.with(|engine, io, key| engine.flush(io, key));
+        _ = self.handle.lock().map(|mut locked| locked.flush());
     }
 
     /// Opens `memory` to this connection's peer, and to no other, under an unguessable STag.
@@ -143,7 +139,7 @@ impl Connection {
 
     /// Asks for one completion when `event` has happened, or with the error that rules it out.
     pub fn watch(&self, id: u64, event: Event) {
-        self.handle.with(|engine, io, key| engine.watch(io, key, id, event));
+        _ = self.handle.change(|link, _| link.watch(id, event));
     }
 
     /// Waits until both ends may send: for a responder, until it has the first FPDU.
@@ -160,9 +156,9 @@ impl Connection {
     /// goes on until the peer closes too, or nothing has moved for [`Config::close_timeout`]. Never
     /// blocks.
     pub fn shutdown(&self) {
-        self.handle.change(|link, cx| {
+        _ = self.handle.change(|link, cx| {
             link.close();
-            link.flush(cx);
+            link.transmit(Transmit::Everything, cx);
         });
     }
 
@@ -179,16 +175,16 @@ impl Connection {
     ///
     /// [`close`](Self::close) then waits until the peer has had the Terminate.
     pub fn abort(&self) {
-        self.handle.change(|link, cx| {
+        _ = self.handle.change(|link, cx| {
             link.abort();
-            link.flush(cx);
+            link.transmit(Transmit::Everything, cx);
         });
     }
 
     /// Sets IRD and ORD, for a ULP that agrees on them itself: in revision 1, or after
     /// [`Config::negotiate_read_limits`]. A limit that the peer stated at startup still binds.
     pub fn set_read_limits(&self, ird: u16, ord: u16) -> Result<()> {
-        self.handle.change(|link, _| link.set_read_limits(ird, ord))
+        self.handle.change(|link, _| link.set_read_limits(ird, ord))?
     }
 
     /// What this connection's completions carry.
@@ -198,7 +194,7 @@ impl Connection {
 
     /// Which back end carries the connection: never [`Backend::Auto`].
     pub fn backend(&self) -> Backend {
-        match self.handle.with_link(|link| link.is_offloaded()) {
+        match self.inspect(Link::is_offloaded) {
             true => Backend::Rnic,
             false => Backend::Tcp,
         }
@@ -211,32 +207,32 @@ impl Connection {
 
     /// What that back end can do.
     pub fn capabilities(&self) -> Capabilities {
-        self.handle.with_link(|link| link.capabilities())
+        self.handle.lock().map_or(Capabilities::TCP, |link| link.capabilities())
     }
 
     /// Where the connection stands.
     pub fn state(&self) -> State {
-        self.handle.with(|engine, _, key| engine.state(key))
+        self.handle.lock().map_or(State::Failed, |link| link.status().state)
     }
 
     /// Why the connection failed, if it did.
     pub fn error(&self) -> Option<Error> {
-        self.handle.with_link(|link| link.error())
+        self.handle.lock().map_or_else(Some, |link| link.error())
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.handle.with_link(|link| link.details().peer)
+        self.inspect(Link::peer_addr).unwrap_or(self.first_peer)
     }
 
     /// This end's address, once it has one.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.handle.with_link(|link| link.details().local)
+        self.inspect(Link::local_addr)
     }
 
     /// The peer's Request or Reply as it came, with the peer's own IRD and ORD.
     pub fn peer_frame(&self) -> Option<Frame> {
-        self.handle.with_link(|link| link.details().peer_frame.cloned())
+        self.inspect(|link| link.peer_frame().cloned())
     }
 
     /// The private data of that frame: empty until it is in.
@@ -246,35 +242,74 @@ impl Connection {
 
     /// What startup settled, once it has.
     pub fn negotiated(&self) -> Option<Negotiated> {
-        self.handle.with_link(|link| link.details().negotiated)
+        self.inspect(Link::negotiated)
     }
 
     /// What has crossed the connection so far.
     pub fn counters(&self) -> Counters {
-        self.handle.with_link(|link| link.details().counters)
+        self.inspect(Link::counters)
     }
 
     /// Whether TCP still holds bytes that the peer's host has not acknowledged. While it does,
     /// [`Config::peer_timeout`] watches the peer, so a ULP need not count the time as silence. A device
     /// does not tell, and gives `false`.
     pub fn is_delivering(&self) -> bool {
-        self.handle.with_link(|link| link.is_delivering())
+        self.inspect(Link::is_delivering)
     }
 
     /// Without a closure, which would cost a move of the work.
     #[inline(always)]
-    fn enqueue(&self, work: Work<'_>, more: bool) -> Result<(), PostError> {
-        let work = work.check()?;
-        let (mut locked, key) = self.handle.lock();
-        let Inner { state, io, .. } = &mut *locked;
-        state.post(io, key, work, more)
+    fn enqueue(&self, work: Work<'_>, post: Option<Post>) -> Result<(), PostError> {
+        let (mut work, borrowed) = work.check()?;
+        let mut locked = match self.handle.lock() {
+            Ok(locked) => locked,
+            Err(error) => return Err(PostError { error, memory: work.buffer.into_memory() }),
+        };
+        if !borrowed.is_empty() {
+            work.buffer = locked.reporter.copy(borrowed);
+        }
+        // Unsignalled work leaves no completion to wait for, so gathering must not be what stops it.
+        if !work.signalled && locked.is_full() {
+            locked.flush();
+        }
+        let post = post.unwrap_or(if work.signalled { Post::Signalled } else { Post::Unsignalled });
+        locked.post(work).map_err(|refused| refused.map(Posted::into_memory))?;
+        locked.posted(post);
+        Ok(())
     }
 
+    /// What `f` says of the link, or the default in a forked child.
+    fn inspect<T: Default>(&self, f: impl FnOnce(&Link) -> T) -> T {
+        self.handle.lock().map(|link| f(&link)).unwrap_or_default()
+    }
+
+    /// An idle connection, once `attach` has given its link a peer.
     pub(crate) fn new(
         queue: &CompletionQueue,
-        make: impl FnOnce(&mut Context<'_>) -> Result<Box<dyn Link>>,
+        carrier: Carrier,
+        config: &Config,
+        attach: impl FnOnce(&mut Carrier, &mut Context<'_>) -> Result<()>,
     ) -> Result<Self> {
-        Handle::new(queue, make).map(|(handle, id)| Self { handle, id, reason: Reason::Configured })
+        let (handle, id) = Handle::new(queue, carrier, config.receive_queue.is_some())?;
+        let first_peer = SocketAddr::from(([0; 4], 0));
+        let mut connection = Self { handle, id, reason: Reason::Configured, first_peer };
+        connection.handle.change(|link, cx| attach(&mut link.carrier, cx))??;
+        connection.first_peer = connection.peer_addr();
+        Ok(connection)
+    }
+
+    pub(crate) fn over_tcp(
+        origin: Origin,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        let shared =
+            config.receive_queue.as_ref().map(|shared| shared.over_tcp(queue)).transpose()?;
+        Self::new(queue, Carrier::Tcp(tcp_link(queue, config)?), config, |carrier, cx| {
+            let Carrier::Tcp(link) = carrier else { return Ok(()) };
+            shared.inspect(|shared| link.set_receive_source(shared.source(cx.io.queue_pair())));
+            Ok(link.attach(origin, &mut cx.io)?)
+        })
     }
 
     pub(crate) fn because(mut self, reason: Reason) -> Self {
@@ -283,27 +318,19 @@ impl Connection {
     }
 
     /// Moves an idle, offloaded connection to TCP, with all that was posted to it and exposed on it.
-    pub(crate) fn move_to_tcp(&self, origin: tcp::Origin, config: &Config) -> Result<()> {
-        self.handle.replace(|link, cx| {
-            let mut belongings = Belongings::default();
-            *link = tcp::take_over(origin, config, cx, || {
-                belongings = link.surrender();
-                std::mem::take(&mut belongings.regions)
-            })?;
-            let Belongings { work, receives, .. } = belongings;
-            for (id, memory) in receives {
-                if let Err(PostError { error, memory }) = link.post_receive(id, memory) {
-                    cx.give_back(id, Kind::Receive, memory, Err(error));
-                }
-            }
-            for work in work {
-                let (id, kind) = (work.id, work.operation.kind());
-                if let Err(PostError { error, memory }) = link.post(work) {
-                    cx.give_back(id, kind, memory, Err(error));
-                }
-            }
-            Ok(())
-        })
+    pub(crate) fn move_to_tcp(&self, origin: Origin, config: &Config) -> Result<()> {
+        let mut tcp = tcp_link(self.handle.queue(), config)?;
+        self.handle
+            .change(|link, cx| {
+                tcp.attach(origin, &mut cx.io)?;
+                Ok::<_, Error>(link.move_to(tcp, cx))
+            })?
+            .map(drop)
+    }
+
+    /// Whether a receive has taken a message.
+    pub(crate) fn has_delivered(&self) -> bool {
+        self.inspect(|link| link.reporter.has_delivered)
     }
 
     /// What a close waits for. A device that failed in startup may stay for as long as the peer likes,
@@ -316,13 +343,11 @@ impl Connection {
     }
 
     pub(crate) fn start(&self, step: Step<'_>) -> Result<()> {
-        self.handle.change(|link, cx| link.start(step, cx))
+        self.handle.change(|link, cx| link.start(step, cx))?
     }
 
     pub(crate) fn wait_for(&self, milestone: Milestone, timeout: Option<Duration>) -> Result<()> {
-        let reached =
-            self.handle.reactor().wait(timeout, |engine| self.handle.reached(engine, milestone));
-        reached.unwrap_or_else(|| {
+        self.handle.wait_for(milestone, timeout).unwrap_or_else(|| {
             Err(Error::Elapsed { held: self.state() == State::AwaitingFirstFpdu })
         })
     }
@@ -347,13 +372,16 @@ impl Connection {
     }
 
     pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
-        self.handle.reactor().wait_async(|engine| self.handle.reached(engine, milestone)).await?
+        self.handle.wait_for_async(milestone).await
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.shutdown();
+        match self.handle.queue().0.waiting.check() {
+            Ok(()) => self.shutdown(),
+            Err(_) => self.handle.disown(),
+        }
     }
 }
 
@@ -365,4 +393,13 @@ impl fmt::Debug for Connection {
             .field("state", &self.state())
             .finish()
     }
+}
+
+/// A link with a domain of its own, so that its STags mean nothing on any other.
+fn tcp_link(queue: &CompletionQueue, config: &Config) -> Result<TcpLink<Posted>> {
+    let domain = match queue.0.waiting.shard.clock() {
+        Some(clock) => Domain::with_secret(clock.key()),
+        None => Domain::new().map_err(|cause| Error::io("setting up a connection", cause))?,
+    };
+    Ok(TcpLink::new(&config.engine, Arc::new(domain)))
 }

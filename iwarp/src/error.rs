@@ -1,9 +1,12 @@
-use std::{fmt, io, sync::Arc};
+use std::{fmt, io, net::IpAddr, sync::Arc};
 
-use iwarp_rdmap as rdmap;
-use parking_lot::Mutex;
-
-use crate::{Fault, Frame, Memory, Reason, Reclaimed, Refusal, Terminate, TerminateCode, Wait};
+use iwarp_engine::{
+    self as engine, Rejection,
+    rdmap::{
+        self, Fault, Refusal, Wait,
+        wire::{Terminate, TerminateCode},
+    },
+};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,7 +25,7 @@ pub enum Error {
     #[error("terminated by the peer: {0}")]
     Terminated(Arc<Terminate>),
     /// The responder refused the connection.
-    #[error("the peer rejected the connection{}", .0.reason())]
+    #[error("{0}")]
     Rejected(Arc<Rejection>),
     /// A deadline of the [`Config`](crate::Config) passed, and the connection failed.
     #[error("timed out waiting for {0}")]
@@ -58,6 +61,11 @@ pub enum Error {
     /// An argument is wrong.
     #[error("{0}")]
     Invalid(&'static str),
+    /// The queue, listener or connection was made before a `fork`, and only the parent can use it.
+    #[error(
+        "this was inherited through a fork, and only the parent process can use it: make a new one"
+    )]
+    Forked,
     /// [`Backend::Rnic`](crate::Backend::Rnic) was asked for, and cannot be had.
     #[error("cannot offload: {0}")]
     NoOffload(Reason),
@@ -90,21 +98,38 @@ pub enum Blame {
     Device,
 }
 
-/// A refused post. Nothing was queued, and the memory comes back.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-pub struct PostError<M = Memory> {
-    /// Why.
-    pub error: Error,
-    /// What was passed in.
-    pub memory: M,
-}
-
-/// A responder's refusal.
-pub struct Rejection {
-    /// The Reply, with its private data and the responder's IRD and ORD.
-    pub reply: Frame,
-    pub(crate) stream: Mutex<Option<Reclaimed>>,
+/// Why a connection has the back end that it has.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Reason {
+    /// [`Config::backend`](crate::Config::backend) names it.
+    #[error("the configuration asks for it")]
+    Configured,
+    /// The route is on this iWARP device.
+    #[error("the route is on the iWARP device {0}")]
+    Route(Arc<str>),
+    /// The host has no iWARP device.
+    #[error("this host has no iWARP device: load the card's RDMA driver, and see `rdma link`")]
+    NoDevice,
+    /// libibverbs or librdmacm cannot be loaded, for this cause.
+    #[error("{0}: install rdma-core (on Debian, librdmacm1 and ibverbs-providers)")]
+    NoLibrary(Arc<str>),
+    /// This local address belongs to no RDMA device.
+    #[error("the local address {0} is not on an iWARP device")]
+    NotOnDevice(IpAddr),
+    /// The route is on this InfiniBand or RoCE device.
+    #[error("{0} is an InfiniBand or RoCE device, whose wire is not iWARP")]
+    NotIwarp(Arc<str>),
+    /// The route is on this software device, and
+    /// [`Config::software_devices`](crate::Config::software_devices) is off.
+    #[error("{0} is a software device, and those are not allowed")]
+    Software(Arc<str>),
+    /// A device cannot honour this setting.
+    #[error("the device cannot honour {0}")]
+    Setting(&'static str),
+    /// The device was tried, with this result.
+    #[error("{0}")]
+    Failed(Arc<Error>),
 }
 
 impl Error {
@@ -150,48 +175,37 @@ impl Error {
     pub(crate) fn io(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         Self::Io { action: action.to_string().into(), cause: Arc::new(cause.into()) }
     }
+}
 
-    /// The state machine's error, where the driver has nothing to add to it.
-    pub(crate) fn from_core(error: rdmap::Error) -> Self {
+impl From<engine::Error> for Error {
+    fn from(error: engine::Error) -> Self {
         match error {
-            rdmap::Error::Fault(fault) => Self::Protocol(fault),
-            rdmap::Error::Terminated(terminate) => Self::Terminated(Arc::new(terminate)),
-            rdmap::Error::TimedOut(wait) => Self::TimedOut(wait),
-            rdmap::Error::Cut(wait) => Self::Cut(wait),
-            rdmap::Error::Refused(refusal) => Self::Refused(refusal),
-            rdmap::Error::Aborted | rdmap::Error::Rejected | rdmap::Error::Transport => {
-                Self::Aborted
-            }
+            engine::Error::Stream(error) => match *error {
+                rdmap::Error::Fault(fault) => Self::Protocol(fault),
+                rdmap::Error::Terminated(terminate) => Self::Terminated(Arc::new(terminate)),
+                rdmap::Error::TimedOut(wait) => Self::TimedOut(wait),
+                rdmap::Error::Cut(wait) => Self::Cut(wait),
+                rdmap::Error::Refused(refusal) => Self::Refused(refusal),
+                // The engine explains the last two.
+                rdmap::Error::Aborted | rdmap::Error::Rejected | rdmap::Error::Transport => {
+                    Self::Aborted
+                }
+            },
+            engine::Error::Rejected(rejection) => Self::Rejected(rejection),
+            engine::Error::Dropped { reset } => Self::Dropped { reset },
+            engine::Error::QueueFull => Self::QueueFull,
+            engine::Error::Io { action, cause } => Self::Io { action, cause },
         }
     }
 }
 
-impl Rejection {
-    /// The TCP stream, which a rejection leaves open for the application (RFC 5044 section 7.1.2).
-    /// It closes with the last copy of the error unless it is taken.
-    pub fn take_stream(&self) -> Option<Reclaimed> {
-        self.stream.lock().take()
-    }
-
-    /// The private data as the end of a message, if it looks like text.
-    fn reason(&self) -> String {
-        let data = &self.reply.private_data;
-        match !data.is_empty() && data.is_ascii() && !data.contains(&0) {
-            true => format!(": {}", data.escape_ascii()),
-            false => String::new(),
-        }
-    }
+impl Reason {
+    pub(crate) const STREAM_IN_USE: Self = Self::Setting("a stream that is already in use");
 }
 
-impl fmt::Debug for Rejection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rejection").field("reply", &self.reply).finish_non_exhaustive()
-    }
-}
-
-impl<M> From<PostError<M>> for Error {
-    fn from(refused: PostError<M>) -> Self {
-        refused.error
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self::Failed(Arc::new(error))
     }
 }
 

@@ -3,31 +3,39 @@
 use std::{
     net::{SocketAddr, TcpStream},
     ops::Deref,
-    time::Duration,
+    sync::Arc,
+};
+
+use iwarp_engine::{
+    self as engine, ByteStream, Greeting, Origin, Reclaimed, Step,
+    rdmap::{
+        Refusal,
+        mpa::{Frame, StartupPolicy, policy::Peer},
+    },
 };
 
 use crate::{
-    Backend, Capabilities, CompletionQueue, Config, Connection, Frame, Reason, Reclaimed, Refusal,
-    Result,
-    link::Step,
-    policy::StartupPolicy,
+    address::not_adopted,
+    backend::{Backend, Capabilities},
+    config::Config,
+    connection::Connection,
+    error::{Error, Reason, Result},
+    queue::CompletionQueue,
     rnic,
-    tcp::{self, Greeted, Greeting, Stream},
 };
 
 /// A Request that awaits the application's answer. Dropping it rejects it.
 #[derive(Debug)]
 #[must_use = "the initiator waits for an answer"]
 pub struct Incoming {
-    /// Absent once it is answered.
-    request: Option<Request>,
+    request: Request,
     config: Config,
     reason: Reason,
 }
 
 #[derive(Debug)]
 enum Request {
-    Tcp(Box<Greeted>),
+    Tcp(engine::Request),
     Rnic(Box<rnic::Request>),
 }
 
@@ -39,29 +47,35 @@ enum Request {
 /// Dropping it rejects the Request.
 #[derive(Debug)]
 #[must_use = "the initiator waits for an answer"]
-pub struct Accepting(Connection);
+pub struct Accepting {
+    connection: Connection,
+    policy: Arc<dyn StartupPolicy>,
+}
 
 impl Incoming {
     /// Begins MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3), and blocks until
     /// the Request is in. `unread` is what the application has read beyond its own protocol.
     pub fn from_stream(stream: TcpStream, unread: &[u8], config: &Config) -> Result<Self> {
         config.backend.fall_back(Reason::STREAM_IN_USE)?;
-        let greeting = Greeting::new(Stream::adopt(stream, config)?, unread);
-        Ok(Self::new(greeting.wait(config)?, config))
+        let stream = ByteStream::adopt(stream, config.engine.peer_timeout).map_err(not_adopted)?;
+        Ok(Self::new(
+            Greeting::new(stream, unread, Arc::new(config.engine.clone())).wait()?,
+            config,
+        ))
     }
 
     /// The initiator's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        match self.unanswered() {
-            Request::Tcp(greeted) => greeted.stream.peer,
+        match &self.request {
+            Request::Tcp(request) => request.peer_addr(),
             Request::Rnic(request) => request.peer,
         }
     }
 
     /// The Request as it came, with the initiator's IRD and ORD.
     pub fn request(&self) -> &Frame {
-        match self.unanswered() {
-            Request::Tcp(greeted) => &greeted.request,
+        match &self.request {
+            Request::Tcp(request) => request.frame(),
             Request::Rnic(request) => &request.frame,
         }
     }
@@ -73,7 +87,7 @@ impl Incoming {
 
     /// The back end that the Request came to, and that the connection will have.
     pub fn backend(&self) -> Backend {
-        match self.unanswered() {
+        match &self.request {
             Request::Tcp(_) => Backend::Tcp,
             Request::Rnic(_) => Backend::Rnic,
         }
@@ -86,7 +100,7 @@ impl Incoming {
 
     /// What that back end can do.
     pub fn capabilities(&self) -> Capabilities {
-        match self.unanswered() {
+        match &self.request {
             Request::Tcp(_) => Capabilities::TCP,
             Request::Rnic(request) => request.capabilities(),
         }
@@ -97,7 +111,7 @@ impl Incoming {
     /// The [back end](Self::backend) is settled by now. A setting that it cannot honour fails
     /// [`prepare`](Self::prepare).
     pub fn configure(mut self, change: impl FnOnce(Config) -> Config) -> Self {
-        self.config = change(self.config.clone());
+        self.config = change(self.config);
         self
     }
 
@@ -107,15 +121,20 @@ impl Incoming {
     }
 
     /// Makes the connection, on `queue`, without answering yet.
-    pub fn prepare(mut self, queue: &CompletionQueue) -> Result<Accepting> {
-        if self.backend() == Backend::Tcp {
-            self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
-        }
-        let connection = match self.request.take().expect(UNANSWERED) {
-            Request::Tcp(greeted) => tcp::open(tcp::Origin::Respond(greeted), queue, &self.config)?,
+    pub fn prepare(self, queue: &CompletionQueue) -> Result<Accepting> {
+        queue.0.waiting.check()?;
+        let connection = match self.request {
+            Request::Tcp(request) if request.is_inherited() => return Err(Error::Forked),
+            Request::Tcp(request) => {
+                self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
+                Connection::over_tcp(Origin::Respond(request), queue, &self.config)?
+            }
             Request::Rnic(request) => request.open(queue, &self.config)?,
         };
-        Ok(Accepting(connection.because(self.reason.clone())))
+        Ok(Accepting {
+            connection: connection.because(self.reason),
+            policy: self.config.engine.protocol.policy,
+        })
     }
 
     /// Accepts with nothing posted. A ULP whose initiator sends first should
@@ -126,18 +145,24 @@ impl Incoming {
 
     /// Refuses the connection. Gives back the TCP stream, if there is one to give; dropping that
     /// closes it.
-    pub fn reject(mut self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
+    pub fn reject(self, private_data: &[u8]) -> Result<Option<Reclaimed>> {
         // If the private data is refused, the drop rejects without it.
-        self.config.protocol.mpa.reject(self.request(), private_data).map_err(Refusal::from)?;
-        match self.request.take().expect(UNANSWERED) {
-            Request::Tcp(greeted) => greeted.reject(&self.config, private_data),
+        self.config
+            .engine
+            .protocol
+            .mpa
+            .reject(self.request(), private_data)
+            .map_err(Refusal::from)?;
+        match self.request {
+            Request::Tcp(request) if request.is_inherited() => Err(Error::Forked),
+            Request::Tcp(request) => Ok(request.reject(&self.config.engine, private_data)?),
             Request::Rnic(request) => request.reject(private_data).map(|()| None),
         }
     }
 
-    pub(crate) fn new(greeted: Greeted, config: &Config) -> Self {
+    pub(crate) fn new(request: engine::Request, config: &Config) -> Self {
         Self {
-            request: Some(Request::Tcp(Box::new(greeted))),
+            request: Request::Tcp(request),
             config: config.clone(),
             reason: match config.backend {
                 Backend::Tcp => Reason::Configured,
@@ -147,27 +172,12 @@ impl Incoming {
     }
 
     pub(crate) fn offloaded(request: rnic::Request, config: &Config, reason: Reason) -> Self {
-        Self { request: Some(Request::Rnic(Box::new(request))), config: config.clone(), reason }
+        Self { request: Request::Rnic(Box::new(request)), config: config.clone(), reason }
     }
 
     pub(crate) fn because(mut self, reason: Reason) -> Self {
         self.reason = reason;
         self
-    }
-
-    fn unanswered(&self) -> &Request {
-        self.request.as_ref().expect(UNANSWERED)
-    }
-}
-
-const UNANSWERED: &str = "an answer consumes the `Incoming`";
-
-impl Drop for Incoming {
-    fn drop(&mut self) {
-        // A device rejects by itself. With no time allowed, this never blocks.
-        if let Some(Request::Tcp(greeted)) = self.request.take() {
-            _ = greeted.reject(&self.config.clone().startup_timeout(Duration::ZERO), &[]);
-        }
     }
 }
 
@@ -176,8 +186,11 @@ impl Accepting {
     ///
     /// Private data is limited by [`Config::max_private_data`], and on a device to 251 bytes.
     pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
-        self.0.start(Step::Accept { private_data })?;
-        Ok(self.0)
+        let Self { connection, policy } = self;
+        let frame = connection.peer_frame().ok_or(Error::Forked)?;
+        let first = policy.responder(Peer { address: connection.peer_addr(), frame: &frame });
+        connection.start(Step::Accept(private_data, first))?;
+        Ok(connection)
     }
 }
 
@@ -185,6 +198,6 @@ impl Deref for Accepting {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
-        &self.0
+        &self.connection
     }
 }

@@ -5,38 +5,43 @@ mod backend;
 mod completion;
 mod config;
 mod connection;
-mod engine;
 mod error;
+mod exposed;
+mod handle;
 mod incoming;
 mod link;
 mod listener;
 mod memory;
 mod outgoing;
 mod queue;
-mod reactor;
 mod receive_queue;
+mod report;
 mod rnic;
 pub mod sim;
 #[cfg(feature = "pcap")]
 mod tap;
-mod tcp;
+mod waiting;
 mod work;
 
-pub use backend::{Backend, Capabilities, Reason};
-pub use completion::{Completion, ConnectionId, Outcome};
+pub use backend::{Backend, Capabilities};
+pub use completion::{Completion, ConnectionId, Event, Outcome};
 pub use config::Config;
-pub use connection::{Connection, Event};
-pub use error::{Blame, Error, PostError, Rejection, Result};
+pub use connection::Connection;
+pub use error::{Blame, Error, Reason, Result};
+pub use exposed::Exposed;
 pub use incoming::{Accepting, Incoming};
-pub use iwarp_rdmap::{
+pub use iwarp_engine::rdmap::{
     Counters, Fault, Kind, Nudge, Received, Refusal, State, Wait,
     ddp::{Access, Stag},
     mpa::{Enhanced, Frame, Framing, NO_NEGOTIATION, Negotiated, Revision, Rtr, RtrSet, policy},
     wire::{Atomic, Terminate, TerminateCode},
 };
+#[cfg(feature = "pcap")]
+pub use iwarp_engine::{Direction, Flow};
+pub use iwarp_engine::{Reclaimed, Rejection};
 pub use listener::Listener;
 pub use memory::{
-    Buffer, Exposable, Exposed, Memory, Payload, Pool, RemoteBuffer, SharedBuffer, SharedRegion,
+    Buffer, Exposable, Memory, Payload, Pool, PostError, RemoteBuffer, SharedBuffer, SharedRegion,
     Sink,
 };
 pub use outgoing::{Outgoing, Replied};
@@ -44,8 +49,7 @@ pub use queue::CompletionQueue;
 pub use receive_queue::ReceiveQueue;
 pub use rnic::{Device, DeviceKind, Limits, devices};
 #[cfg(feature = "pcap")]
-pub use tap::{Direction, Flow, Tap};
-pub use tcp::Reclaimed;
+pub use tap::Tap;
 pub use work::Work;
 
 /// Compiles the code of the guide. The file is a link, so that it goes into the package.

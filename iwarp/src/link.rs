@@ -1,211 +1,387 @@
-//! What the engine asks of a back end, for each connection.
+//! What runs under a connection's lock: its back end, and the watches on its life.
+#![allow(unsafe_code)]
 
-use std::{net::SocketAddr, time::Instant};
-
-use iwarp_rdmap as rdmap;
-use mio::Token;
-
-use crate::{
-    Access, Capabilities, ConnectionId, Counters, Error, Frame, Kind, Memory, Negotiated, Outcome,
-    PostError, RemoteBuffer, Result, Stag, State, completion::Completions, memory::Region,
-    reactor::Io, tcp,
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Instant,
 };
 
-/// One connection of one back end. No method blocks.
-pub(crate) trait Link: Send {
-    /// Takes the next step of startup.
-    fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()>;
+use iwarp_engine::{
+    self as engine, Events, Receive, Sharing, Status, Step, TcpLink, Transmit,
+    rdmap::{
+        self, Counters, Kind, Refusal, State, Wait,
+        ddp::{Access, Grant, Stag},
+        mpa::{Frame, Negotiated},
+    },
+};
 
-    /// Queues `work`. It need not leave before [`flush`](Self::flush).
-    fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError>;
+use crate::{
+    backend::Capabilities,
+    completion::{Completion, ConnectionId, Event, Outcome},
+    error::{Error, Result},
+    memory::{Memory, PostError, Posted, Range, RemoteBuffer},
+    report::{Context, Reporter},
+    rnic::{self, RnicLink},
+};
 
-    /// Posts `work` and flushes. Gives whether that may have changed the status or completed anything.
-    fn post_now(
-        &mut self,
-        work: rdmap::Work<Memory>,
-        cx: &mut Context<'_>,
-    ) -> Result<bool, PostError> {
-        self.post(work)?;
-        self.flush(cx);
-        Ok(true)
-    }
-
-    /// Whether [`post`](Self::post) has no room, and a flush might make some.
-    fn is_full(&self) -> bool {
-        false
-    }
-
-    /// Queues a receive. Gives whether input was waiting for it.
-    fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError>;
-
-    fn expose(
-        &mut self,
-        region: Region,
-        access: Access,
-        base: Option<u64>,
-    ) -> Result<RemoteBuffer, PostError<Region>>;
-
-    fn revoke(&mut self, stag: Stag) -> Option<Region>;
-
-    fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()>;
-
-    fn write_at(&mut self, stag: Stag, offset: usize, bytes: &[u8]) -> Result<()>;
-
-    fn watch(&mut self, stag: Stag, id: u64) -> Result<()>;
-
-    fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()>;
-
-    /// Begins a graceful close.
-    fn close(&mut self);
-
-    fn abort(&mut self);
-
-    /// Notes an event for this link's token.
-    fn handle_event(&mut self, event: &mio::event::Event);
-
-    /// Prepares to look for input without having been told of any. Gives whether that alone can
-    /// find all there is to do.
-    fn probe(&mut self) -> bool;
-
-    /// Takes a device's completions for an application that is spinning. Gives whether that was all
-    /// that a turn would have done, and the status stands.
-    fn skim(&mut self, _: &mut Context<'_>) -> bool {
-        false
-    }
-
-    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>);
-
-    /// Takes a bounded amount of input.
-    fn receive(&mut self, cx: &mut Context<'_>);
-
-    /// Sends a bounded amount.
-    fn flush(&mut self, cx: &mut Context<'_>);
-
-    /// Like [`flush`](Self::flush), for posts that were gathered. More are likely to follow at once,
-    /// so the link may hold the end back for them, if it says that it is busy.
-    fn flush_gathered(&mut self, cx: &mut Context<'_>) {
-        self.flush(cx);
-    }
-
-    /// Hands over what has completed, and says where things stand. Called after every change.
-    fn settle(&mut self, cx: &mut Context<'_>) -> Status;
-
-    /// Why the connection failed, once `settle` has said that it did.
-    fn error(&self) -> Option<Error>;
-
-    fn details(&self) -> Details<'_>;
-
-    /// Whether TCP is known to hold bytes that the peer has not acknowledged.
-    fn is_delivering(&self) -> bool {
-        false
-    }
-
-    /// Frees the room in queues that nothing is using.
-    fn trim(&mut self) {}
-
-    /// Whether a device does the work, so that looking for completions takes no system call.
-    fn is_offloaded(&self) -> bool {
-        false
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::TCP
-    }
-
-    /// Empties an idle, offloaded link that a TCP one is about to replace.
-    fn surrender(&mut self) -> Belongings {
-        Belongings::default()
-    }
+pub(crate) struct Link {
+    pub(crate) carrier: Carrier,
+    pub(crate) reporter: Reporter,
+    /// The application's form of the TCP back end's error.
+    error: Option<Error>,
+    state: State,
+    /// The peer closed without ever releasing this responder.
+    unreleased: bool,
+    watches: Vec<(u64, Event)>,
+    /// How many responders of the completion queue wait for their first FPDU.
+    held: Arc<AtomicUsize>,
+    /// It has no receive queue of its own.
+    shares_receives: bool,
 }
 
-/// What the application has given a link.
-#[derive(Default)]
-pub(crate) struct Belongings {
-    pub(crate) work: Vec<rdmap::Work<Memory>>,
-    pub(crate) receives: Vec<(u64, Memory)>,
-    pub(crate) regions: Vec<(RemoteBuffer, Region, Access)>,
+#[expect(clippy::large_enum_variant, reason = "the common case is spared a pointer")]
+pub(crate) enum Carrier {
+    Tcp(TcpLink<Posted>),
+    Rnic(Box<RnicLink>),
 }
 
-/// A step of startup that the application takes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Step<'a> {
-    Connect { private_data: &'a [u8], pause: bool },
-    Confirm,
-    Accept { private_data: &'a [u8] },
+/// A point in a connection's life that can be waited for.
+#[derive(Clone, Copy)]
+pub(crate) enum Milestone {
+    Replied,
+    Event(Event),
+    /// Both halves are closed.
+    Finished,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Status {
-    pub(crate) state: State,
-    /// There is more to do without any event.
-    pub(crate) busy: bool,
-    /// Input waits for a receive.
-    pub(crate) starved: bool,
-    /// The link holds no socket or device resource that needs driving.
-    pub(crate) finished: bool,
-    pub(crate) deadline: Option<Instant>,
+/// Evaluates the first expression for TCP, and the second for a device.
+macro_rules! either {
+    ($carrier:expr, $link:ident => $tcp:expr, $rnic:expr) => {
+        match $carrier {
+            Carrier::Tcp($link) => $tcp,
+            Carrier::Rnic($link) => $rnic,
+        }
+    };
 }
 
-pub(crate) struct Details<'a> {
-    pub(crate) local: Option<SocketAddr>,
-    pub(crate) peer: SocketAddr,
-    pub(crate) peer_frame: Option<&'a Frame>,
-    pub(crate) negotiated: Option<Negotiated>,
-    pub(crate) counters: Counters,
-}
-
-/// What the engine lends to the link that it is driving.
-pub(crate) struct Context<'a> {
-    pub(crate) io: &'a mut Io,
-    pub(crate) token: Token,
-    pub(crate) id: ConnectionId,
-    pub(crate) completions: &'a mut Completions,
-    pub(crate) tcp: &'a mut tcp::Workspace,
-}
-
-impl Context<'_> {
-    /// Ends an operation of this link's, and takes its `memory` if it is to be `reported`. All are
-    /// but the successes of unsignalled work.
-    #[inline(always)]
-    pub(crate) fn complete(
-        &mut self,
-        (id, kind, reported): (u64, Kind, bool),
-        memory: &mut Memory,
-        result: impl FnOnce() -> Result<Outcome>,
-    ) {
-        match reported {
-            true => self.completions.push((id, self.id, kind), memory, result),
-            false => self.completions.reclaim(memory),
+impl Link {
+    pub(crate) fn new(
+        carrier: Carrier,
+        id: ConnectionId,
+        held: Arc<AtomicUsize>,
+        shares_receives: bool,
+    ) -> Self {
+        let (reporter, watches) = (Reporter::new(id), Vec::new());
+        Self {
+            carrier,
+            reporter,
+            error: None,
+            state: State::Idle,
+            unreleased: false,
+            watches,
+            held,
+            shares_receives,
         }
     }
 
-    /// Hands back an operation of this link's that did not run.
-    #[cold]
-    pub(crate) fn give_back(
+    pub(crate) fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
+        either!(&mut self.carrier, link => Ok(link.start(step, &mut cx.io)?),
+            link.start(step, &mut rnic::Context::new(cx, &mut self.reporter)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(&mut self, work: rdmap::Work<Posted>) -> Result<(), PostError<Posted>> {
+        either!(&mut self.carrier, link => link.post(work).map_err(refused), link.post(work))
+    }
+
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        either!(&self.carrier, link => link.is_full(), link.is_full())
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_receive(&mut self, id: u64, memory: Memory) -> Result<Receive, PostError> {
+        if self.shares_receives {
+            let error = Error::Invalid("this connection has no receive queue of its own");
+            return Err(PostError { error, memory });
+        }
+        either!(&mut self.carrier,
+            link => link.post_receive(id, memory.into()).map_err(|it| refused(it).map(Posted::into_memory)),
+            link.post_receive(id, memory))
+    }
+
+    /// # Safety
+    ///
+    /// The memory of `range` must stay as that describes it, and be lent to nobody, until it is revoked.
+    pub(crate) unsafe fn expose(
         &mut self,
-        id: u64,
-        kind: Kind,
-        mut memory: Memory,
-        result: Result<Outcome>,
-    ) {
-        self.complete((id, kind, true), &mut memory, || result);
+        range: Range,
+        access: Access,
+        base: Option<u64>,
+    ) -> Result<RemoteBuffer> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            either!(&mut self.carrier, link => register(link, range, access, (None, base.unwrap_or(0))),
+                link.expose(range, access, base))
+        }
+    }
+
+    pub(crate) fn revoke(&mut self, stag: Stag) {
+        either!(&mut self.carrier, link => {
+            link.stream_mut().unwatch(stag);
+            // The domain is this link's alone, so under its lock no access is under way.
+            link.domain().revoke(stag).expect("only its handle revokes a region");
+        }, link.revoke(stag))
+    }
+
+    pub(crate) fn watch_memory(&mut self, stag: Stag, id: u64) -> Result<()> {
+        match &mut self.carrier {
+            Carrier::Tcp(link) => link.watch(stag, id),
+            Carrier::Rnic(_) => return Err(Error::Unsupported("watches on memory")),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn watch(&mut self, id: u64, event: Event) {
+        self.watches.push((id, event));
+    }
+
+    pub(crate) fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
+        either!(&mut self.carrier, link => link.stream_mut().set_read_limits(ird, ord), link.set_limits(ird, ord)?);
+        Ok(())
+    }
+
+    pub(crate) fn close(&mut self) {
+        either!(&mut self.carrier, link => link.stream_mut().close(), link.close())
+    }
+
+    pub(crate) fn abort(&mut self) {
+        either!(&mut self.carrier, link => link.stream_mut().abort(), link.abort())
+    }
+
+    pub(crate) fn is_offloaded(&self) -> bool {
+        matches!(self.carrier, Carrier::Rnic(_))
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        either!(&self.carrier, _link => Capabilities::TCP, _link.capabilities())
+    }
+
+    pub(crate) fn error(&self) -> Option<Error> {
+        either!(&self.carrier, _link => self.error.clone(), _link.error())
+    }
+
+    pub(crate) fn peer_addr(&self) -> Option<SocketAddr> {
+        either!(&self.carrier, link => link.peer_addr(), Some(link.peer_addr()))
+    }
+
+    pub(crate) fn local_addr(&self) -> Option<SocketAddr> {
+        either!(&self.carrier, link => link.local_addr(), link.local_addr())
+    }
+
+    pub(crate) fn peer_frame(&self) -> Option<&Frame> {
+        either!(&self.carrier, link => link.stream().peer_frame(), link.peer_frame())
+    }
+
+    pub(crate) fn negotiated(&self) -> Option<Negotiated> {
+        either!(&self.carrier, link => link.stream().negotiated(), link.negotiated())
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        either!(&self.carrier, link => link.stream().counters(), link.counters())
+    }
+
+    pub(crate) fn is_delivering(&self) -> bool {
+        matches!(&self.carrier, Carrier::Tcp(link) if link.is_delivering())
+    }
+
+    /// Whether `milestone` is reached, or never will be.
+    pub(crate) fn reached(&self, milestone: Milestone, status: Status) -> Option<Result<()>> {
+        use State::*;
+        let reached = match (milestone, status.state) {
+            // The Terminate gets its chance to leave before a close returns.
+            (Milestone::Finished, _) => status.finished,
+            (Milestone::Event(Event::Established), _) if self.unreleased => {
+                return Some(Err(Error::Cut(Wait::FirstFpdu)));
+            }
+            (_, Failed | Closed | PeerClosed) => true,
+            (_, Idle | AwaitingReply) => false,
+            (Milestone::Replied, _) => true,
+            (Milestone::Event(Event::Established), state) => matches!(state, Established | Closing),
+            (Milestone::Event(Event::Closed), _) => false,
+        };
+        reached.then(|| self.error().map_or(Ok(()), Err))
+    }
+
+    /// Puts `tcp` in the place of an idle, offloaded link, with all that was posted to that and exposed
+    /// on it. Gives the old one back, to be dropped outside the lock.
+    pub(crate) fn move_to(&mut self, tcp: TcpLink<Posted>, cx: &mut Context<'_>) -> Carrier {
+        let mut former = std::mem::replace(&mut self.carrier, Carrier::Tcp(tcp));
+        let (Carrier::Rnic(device), Carrier::Tcp(tcp)) = (&mut former, &self.carrier) else {
+            return former;
+        };
+        let posted = device.surrender(&cx.io);
+        for (remote, range, access) in posted.regions {
+            // SAFETY: it was exposed on the device under the same promise.
+            let exposed =
+                unsafe { register(tcp, range, access, (Some(remote.stag), remote.offset)) };
+            exposed.expect("one connection's regions have distinct STags");
+        }
+        for (id, memory) in posted.receives {
+            if let Err(PostError { error, memory }) = self.post_receive(id, memory) {
+                self.reporter.give_back(cx, (id, Kind::Receive), memory.into(), Err(error));
+            }
+        }
+        for work in posted.work {
+            let operation = (work.id, work.operation.kind());
+            if let Err(PostError { error, memory }) = self.post(work) {
+                self.reporter.give_back(cx, operation, memory, Err(error));
+            }
+        }
+        former
+    }
+
+    #[cold]
+    fn follow_state(&mut self, state: State) {
+        let before = std::mem::replace(&mut self.state, state);
+        if let (State::AwaitingFirstFpdu, State::PeerClosed | State::Closed, Carrier::Tcp(link)) =
+            (before, state, &self.carrier)
+        {
+            self.unreleased = !link.stream().has_received_fpdu();
+        }
+        match (before, state) {
+            (State::AwaitingFirstFpdu, _) => _ = self.held.fetch_sub(1, Ordering::Relaxed),
+            (_, State::AwaitingFirstFpdu) => _ = self.held.fetch_add(1, Ordering::Relaxed),
+            _ => {}
+        }
+        let (peer, error) = (
+            self.peer_addr().map(tracing::field::display),
+            self.error().map(tracing::field::display),
+        );
+        tracing::debug!(connection = %self.reporter.id, peer, error, "{state}");
+    }
+
+    #[inline(never)]
+    fn complete_watches(&mut self, status: Status, cx: &mut Context<'_>) {
+        let mut watches = std::mem::take(&mut self.watches);
+        watches.retain(|&(id, event)| {
+            let Some(result) = self.reached(Milestone::Event(event), status) else {
+                return true;
+            };
+            let result = result.map(|()| match event {
+                Event::Established => Outcome::Done,
+                Event::Closed => Outcome::Closed,
+            });
+            self.reporter.give_back(cx, (id, Kind::Watch), Posted::default(), result);
+            false
+        });
+        self.watches = watches;
     }
 }
 
-/// The bits of a token that are its link's key. A link with several descriptors tells them apart by
-/// the others.
-pub(crate) const KEY_BITS: usize = usize::MAX >> 4;
+impl engine::Link for Link {
+    type Buffer = Memory;
+    type Completion = Completion;
 
-/// The key of the tokens that belong to a device, and to no one link.
-pub(crate) const DEVICE_KEY: usize = KEY_BITS - 2;
-
-/// Checks that a connection with `posted` receives may post one more. Its `depth` is zero if it
-/// draws on a shared queue.
-#[inline]
-pub(crate) fn check_receives(posted: usize, depth: usize) -> Result<()> {
-    match depth {
-        _ if posted < depth => Ok(()),
-        0 => Err(Error::Invalid("this connection has no receive queue of its own")),
-        _ => Err(Error::QueueFull),
+    #[inline]
+    fn receive(&mut self, events: &Events, cx: &mut Context<'_>) {
+        either!(&mut self.carrier, link => link.receive(events, &mut cx.io),
+            link.receive(events, &mut rnic::Context::new(cx, &mut self.reporter)))
     }
+
+    #[inline]
+    fn transmit(&mut self, transmit: Transmit, cx: &mut Context<'_>) {
+        either!(&mut self.carrier, link => link.transmit(transmit, &mut cx.io), link.transmit(&mut cx.io))
+    }
+
+    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
+        either!(&mut self.carrier, link => link.handle_timeout(now, &mut cx.io), link.handle_timeout(now, &mut cx.io))
+    }
+
+    #[inline]
+    fn settle(&mut self, cx: &mut Context<'_>) -> Status {
+        let status = either!(&mut self.carrier, link => settle_tcp(link, &mut self.error, &mut self.reporter, cx),
+            link.settle(&mut rnic::Context::new(cx, &mut self.reporter)));
+        if status.state != self.state {
+            self.follow_state(status.state);
+        }
+        if !self.watches.is_empty() {
+            self.complete_watches(status, cx);
+        }
+        status
+    }
+
+    fn trim(&mut self) {
+        self.reporter.trim();
+        if let Carrier::Tcp(link) = &mut self.carrier {
+            link.trim();
+        }
+    }
+}
+
+#[inline]
+fn settle_tcp(
+    link: &mut TcpLink<Posted>,
+    error: &mut Option<Error>,
+    reporter: &mut Reporter,
+    cx: &mut Context<'_>,
+) -> Status {
+    let status = link.settle(&mut cx.io);
+    if let (None, Some(cause)) = (&error, link.error()) {
+        *error = Some(cause.clone().into());
+    }
+    cx.complete(|out| {
+        link.poll_completions(
+            #[inline(always)]
+            |done| {
+                let reported = done.signalled || done.outcome == rdmap::Outcome::Flushed;
+                reporter.complete(
+                    out,
+                    (done.id, done.kind, reported),
+                    done.buffer,
+                    #[inline(always)]
+                    || match done.outcome {
+                        rdmap::Outcome::Done => Ok(Outcome::Done),
+                        rdmap::Outcome::Fetched(value) => Ok(Outcome::Fetched(value)),
+                        rdmap::Outcome::Received(received) => Ok(Outcome::Received(received)),
+                        rdmap::Outcome::Closed => Ok(Outcome::Closed),
+                        rdmap::Outcome::Flushed => Err(error.clone().unwrap_or(Error::Aborted)),
+                    },
+                );
+            },
+        );
+    });
+    status
+}
+
+/// Gives `range` a key that is valid on `link` alone: `stag` if there is one, from tagged offset `base`.
+///
+/// # Safety
+///
+/// As for [`Link::expose`].
+unsafe fn register(
+    link: &TcpLink<Posted>,
+    range: Range,
+    access: Access,
+    (stag, base): (Option<Stag>, u64),
+) -> Result<RemoteBuffer> {
+    let (start, len) = (range.bytes.cast(), range.bytes.len());
+    let sharing =
+        if range.is_shared() { Sharing::Stream(link.id()) } else { Sharing::Exclusive(link.id()) };
+    let region = engine::Region { start, grant: Grant { base, len, access }, sharing };
+    // SAFETY: the caller's promise. A range that is not shared is written only under the link's lock.
+    match unsafe { link.domain().register(region, stag) } {
+        Ok(stag) => Ok(RemoteBuffer { stag, offset: base, len: len as u64 }),
+        Err(engine::KeyError::Range(_)) => Err(Refusal::Wrap.into()),
+        Err(_) => Err(Error::Invalid("a connection is limited to 2^23 exposed regions")),
+    }
+}
+
+#[cold]
+fn refused(engine::Refused { error, buffer }: engine::Refused<Posted>) -> PostError<Posted> {
+    PostError { error: error.into(), memory: buffer }
 }

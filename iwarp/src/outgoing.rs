@@ -5,13 +5,20 @@ use std::{
     ops::Deref,
 };
 
+use iwarp_engine::{
+    ByteStream, Origin, Step,
+    rdmap::{AfterReply, State},
+};
+
 use crate::{
-    Backend, CompletionQueue, Config, Connection, Error, Reason, Result, State,
-    address::resolve,
-    engine::Milestone,
-    link::Step,
+    address::{not_adopted, resolve},
+    backend::Backend,
+    config::Config,
+    connection::Connection,
+    error::{Error, Reason, Result},
+    link::Milestone,
+    queue::CompletionQueue,
     rnic,
-    tcp::{self, Stream},
 };
 
 /// A connection whose Request has not been sent.
@@ -50,6 +57,17 @@ pub struct Replied(Connection);
 
 const SENT_ONCE: &str = "sending private data only once, which `Config::reconnect(true)` waives";
 
+impl Connection {
+    /// Connects with no private data, and waits for the Reply. [`Outgoing`] has the other ways.
+    pub fn connect(
+        address: impl ToSocketAddrs,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Outgoing::new(address, queue, config)?.connect(&[])
+    }
+}
+
 impl Outgoing {
     /// Prepares a connection. A host name is resolved here, which blocks; its addresses are later
     /// tried in order, each for its share of the [startup timeout](Config::startup_timeout) or for a
@@ -59,16 +77,17 @@ impl Outgoing {
         queue: &CompletionQueue,
         config: &Config,
     ) -> Result<Self> {
+        queue.0.waiting.check()?;
         let addresses = resolve(address)?;
         match rnic::dial(&addresses, queue, config) {
             Ok(connection) => Ok(Self {
-                may_repeat: config.protocol.reconnect.is_none()
+                may_repeat: config.engine.protocol.reconnect.is_none()
                     && !connection.capabilities().controls_reconnect,
                 connection,
                 fallback: (config.backend == Backend::Auto)
                     .then(|| Box::new((addresses, config.clone()))),
             }),
-            Err(reason) => Self::over_tcp(tcp::Origin::Dial(addresses), reason, queue, config),
+            Err(reason) => Self::over_tcp(Origin::Dial(addresses), reason, queue, config),
         }
     }
 
@@ -80,11 +99,8 @@ impl Outgoing {
         queue: &CompletionQueue,
         config: &Config,
     ) -> Result<Self> {
-        Self::over(
-            tcp::Origin::Initiate(Stream::adopt(stream, config)?, unread.to_vec()),
-            queue,
-            config,
-        )
+        let stream = ByteStream::adopt(stream, config.engine.peer_timeout).map_err(not_adopted)?;
+        Self::over(Origin::Initiate(stream, unread.to_vec()), queue, config)
     }
 
     /// Sends the Request, and waits for the Reply.
@@ -100,13 +116,13 @@ impl Outgoing {
     /// Sends the Request, and returns at once. Posted work leaves when the Reply is in, and
     /// [`Connection::watch`] reports how startup ends.
     pub fn start(self, private_data: &[u8]) -> Result<Connection> {
-        self.begin(private_data, false)
+        self.begin(private_data, AfterReply::Proceed)
     }
 
     /// Like [`connect`](Self::connect), but stops after the Reply, for a ULP whose receives or Read
     /// limits depend on the private data in it. No device can, so [`Backend::Auto`] uses TCP.
     pub fn request(self, private_data: &[u8]) -> Result<Replied> {
-        let connection = self.begin(private_data, true)?;
+        let connection = self.begin(private_data, AfterReply::Pause)?;
         connection.wait_for(Milestone::Replied, None)?;
         Ok(Replied(connection))
     }
@@ -122,33 +138,29 @@ impl Outgoing {
     /// [`request`](Self::request) on tokio. Dropping the future aborts the connection.
     #[cfg(feature = "tokio")]
     pub async fn request_async(self, private_data: &[u8]) -> Result<Replied> {
-        let connection = self.begin(private_data, true)?;
+        let connection = self.begin(private_data, AfterReply::Pause)?;
         connection.wait_for_async(Milestone::Replied).await?;
         Ok(Replied(connection))
     }
 
-    pub(crate) fn over(
-        origin: tcp::Origin,
-        queue: &CompletionQueue,
-        config: &Config,
-    ) -> Result<Self> {
+    pub(crate) fn over(origin: Origin, queue: &CompletionQueue, config: &Config) -> Result<Self> {
         Self::over_tcp(origin, Reason::STREAM_IN_USE, queue, config)
     }
 
     fn over_tcp(
-        origin: tcp::Origin,
+        origin: Origin,
         reason: Reason,
         queue: &CompletionQueue,
         config: &Config,
     ) -> Result<Self> {
         let reason = config.backend.fall_back(reason)?;
-        let connection = tcp::open(origin, queue, config)?.because(reason);
+        let connection = Connection::over_tcp(origin, queue, config)?.because(reason);
         Ok(Self { connection, fallback: None, may_repeat: false })
     }
 
-    fn begin(self, private_data: &[u8], pause: bool) -> Result<Connection> {
+    fn begin(self, private_data: &[u8], after: AfterReply) -> Result<Connection> {
         let mut connection = self.connection;
-        let step = Step::Connect { private_data, pause };
+        let step = Step::Connect(private_data, after);
         let repeated =
             (self.may_repeat && !private_data.is_empty()).then_some(Reason::Setting(SENT_ONCE));
         if let (None, Some(reason)) = (&self.fallback, &repeated) {
@@ -158,7 +170,7 @@ impl Outgoing {
             && let Some(reason) = rnic::check_step(step).err().or(repeated)
             && connection.state() == State::Idle
         {
-            connection.move_to_tcp(tcp::Origin::Dial(addresses), &config)?;
+            connection.move_to_tcp(Origin::Dial(addresses), &config)?;
             connection = connection.because(reason);
         }
         connection.start(step)?;
@@ -193,8 +205,5 @@ impl Deref for Replied {
 /// A connection that failed only after it had carried traffic did connect, however late the caller
 /// woke: the completions tell the rest.
 fn replied(result: Result<()>, connection: &Connection) -> Result<()> {
-    result.or_else(|error| match connection.counters().messages_received {
-        0 => Err(error),
-        _ => Ok(()),
-    })
+    result.or_else(|error| if connection.has_delivered() { Ok(()) } else { Err(error) })
 }

@@ -1,111 +1,162 @@
-use std::{fmt, sync::Arc, time::Duration};
-
-use crate::{
-    Completion, ConnectionId, Error, Outcome, Result,
-    engine::Engine,
-    reactor::{Reactor, mio_source, spawn_helper},
-    sim::Clock,
+use std::{
+    fmt, io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
 };
 
-/// Where the operations of any number of connections complete, and what drives those connections.
+use iwarp_engine::{self as engine, Shard, Signal, rdmap::Kind};
+
+use crate::{
+    completion::{Completion, Outcome},
+    error::{Error, Result},
+    memory::Memory,
+    waiting::{Waiting, mio_source},
+};
+
+/// Where the operations of any number of connections complete.
 ///
-/// A thread that polls or waits here does the I/O itself. When none has for 2 to 5 ms, a
-/// helper thread takes over, so that the peer's Reads and Writes are served while the application
-/// is busy or asleep. Queues share no lock, so one queue for each thread scales best.
+/// A thread that polls or waits here does the connections' I/O itself. At all other times a worker
+/// thread does, so the peer's Reads and Writes are served while the application sleeps, computes or spins
+/// on memory. The queues of a process share those threads, of which there is at most one for each
+/// processor.
 ///
 /// The queue cannot overflow: it holds only completions of what was posted. Clones are handles to
 /// the same queue, and one thread may post while another waits.
 #[derive(Clone)]
-pub struct CompletionQueue(Arc<Owner>);
+pub struct CompletionQueue(pub(crate) Arc<Shared>);
 
-/// The application's hold on the reactor, as opposed to the helper's.
-struct Owner(Arc<Reactor<Engine>>);
+pub(crate) struct Shared {
+    pub(crate) waiting: Waiting,
+    pub(crate) entries: Arc<engine::CompletionQueue<Completion>>,
+    /// How many responders wait for their first FPDU.
+    pub(crate) held: Arc<AtomicUsize>,
+    /// A poll in a forked child has said what is wrong.
+    told_of_fork: AtomicBool,
+}
 
 impl CompletionQueue {
-    /// A queue with a helper thread.
+    /// A queue whose connections are served whatever the application is doing.
     pub fn new() -> Result<Self> {
-        Self::create(true, None)
+        Self::on(Shard::shared())
     }
 
     /// A queue with no thread, for an application that has its own event loop. Nothing moves, and
     /// no peer is served, unless the application polls or waits.
     pub fn without_helper() -> Result<Self> {
-        Self::create(false, None)
+        Self::on(Shard::without_worker())
     }
 
     /// The next completion, if there is one. Never blocks.
+    ///
+    /// In a forked child, an inherited queue gives one completion with [`Error::Forked`], and no other.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        let mut locked = self.reactor().lock();
-        locked.poll(|engine| engine.can_pop().then_some(()))?;
-        locked.state.completions.pop()
+        self.poll_with(engine::CompletionQueue::pop)
+            .unwrap_or_else(|error| self.tell_of_fork(error))
     }
 
     /// Appends all the completions that there are to `out`, and gives their number. Never blocks.
     ///
     /// With many small operations this is cheaper than a [`poll`](Self::poll) for each.
     pub fn poll_all(&self, out: &mut Vec<Completion>) -> usize {
-        let mut locked = self.reactor().lock();
-        let ready = locked.poll(|engine| engine.can_pop().then_some(()));
-        ready.map_or(0, |()| locked.state.completions.take_all(out))
+        let before = out.len();
+        if let Err(error) = self.poll_with(|entries| (entries.take_all(out) > 0).then_some(())) {
+            out.extend(self.tell_of_fork(error));
+        }
+        out.len() - before
     }
 
     /// Waits for the next completion: without limit if `timeout` is `None`.
     ///
     /// # Errors
     ///
-    /// [`Error::Elapsed`] only. The failure of an operation is in its [`Completion::result`].
+    /// [`Error::Elapsed`], or [`Error::Forked`]. The failure of an operation is in its
+    /// [`Completion::result`].
     #[inline]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-        self.reactor().wait(timeout.into(), Engine::pop).ok_or_else(|| self.elapsed())
+        let Shared { waiting, entries, .. } = &*self.0;
+        waiting
+            .wait(entries.on_completion(), timeout.into(), || entries.pop())?
+            .ok_or_else(|| self.elapsed())
     }
 
     /// Waits until the queue holds a solicited message, a close or a failure, and takes nothing.
     /// Other completions gather meanwhile.
     pub fn wait_solicited(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.reactor().wait(timeout.into(), urgent).ok_or_else(|| self.elapsed())
+        let Shared { waiting, entries, .. } = &*self.0;
+        let solicited = || entries.has_solicited().then_some(());
+        waiting
+            .wait(entries.on_solicited(), timeout.into(), solicited)?
+            .ok_or_else(|| self.elapsed())
     }
 
     /// Adds a completion that belongs to no connection, and so wakes whoever waits here. Its kind
     /// is [`Kind::Watch`](crate::Kind::Watch).
     pub fn notify(&self, id: u64) {
-        let mut locked = self.reactor().lock();
-        locked.state.completions.push_watch(id, ConnectionId::NONE, Ok(Outcome::Done));
-        locked.io.changed = true;
+        self.push(Completion::unattached(id, Kind::Watch, Ok(Outcome::Done), Memory::None));
     }
 
     /// Waits for the next completion on tokio. Dropping the future loses nothing.
-    ///
-    /// A queue stays with the first runtime that waits on it, and fails once that is gone.
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&self) -> Result<Completion> {
-        self.reactor().wait_async(Engine::pop).await
+        let Shared { waiting, entries, .. } = &*self.0;
+        waiting.wait_async(entries.on_completion(), || entries.pop()).await
     }
 
     /// [`wait_solicited`](Self::wait_solicited) on tokio.
     #[cfg(feature = "tokio")]
     pub async fn wait_solicited_async(&self) -> Result<()> {
-        self.reactor().wait_async(urgent).await
+        let Shared { waiting, entries, .. } = &*self.0;
+        waiting.wait_async(entries.on_solicited(), || entries.has_solicited().then_some(())).await
     }
 
-    pub(crate) fn create(helper: bool, clock: Option<Arc<dyn Clock>>) -> Result<Self> {
-        let failed = |cause| Error::io("creating a completion queue", cause);
-        let reactor = Arc::new(Reactor::new(Engine::default(), helper, clock).map_err(failed)?);
-        spawn_helper(&reactor).map_err(failed)?;
-        Ok(Self(Arc::new(Owner(reactor))))
+    pub(crate) fn on(shard: io::Result<Shard>) -> Result<Self> {
+        let shard = shard.map_err(|cause| Error::io("creating a completion queue", cause))?;
+        let (entries, held, told_of_fork) = Default::default();
+        Ok(Self(Arc::new(Shared { waiting: Waiting::new(shard), entries, held, told_of_fork })))
     }
 
-    #[inline]
-    pub(crate) fn reactor(&self) -> &Reactor<Engine> {
-        &self.0.0
+    pub(crate) fn push(&self, completion: Completion) {
+        if self.0.waiting.check().is_ok() {
+            self.0.entries.push(completion);
+        }
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    #[inline(always)]
+    fn poll_with<T>(
+        &self,
+        mut take: impl FnMut(&engine::CompletionQueue<Completion>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Shared { waiting, entries, .. } = &*self.0;
+        waiting.check()?;
+        if entries.len_hint() > 0
+            && !waiting.shard.is_poll_overdue()
+            && let Some(value) = take(entries)
+        {
+            return Ok(Some(value));
+        }
+        Ok(waiting.poll(entries.on_completion(), || take(entries)))
+    }
+
+    #[cold]
+    fn tell_of_fork(&self, error: Error) -> Option<Completion> {
+        let first = !self.0.told_of_fork.swap(true, Ordering::Relaxed);
+        first.then(|| Completion::unattached(0, Kind::Watch, Err(error), Memory::None))
+    }
+
+    fn waiting(&self) -> (&Waiting, &Signal) {
+        (&self.0.waiting, self.0.entries.on_completion())
+    }
+
     fn elapsed(&self) -> Error {
-        self.reactor().lock().state.elapsed()
+        Error::Elapsed { held: self.0.held.load(Ordering::Relaxed) > 0 }
     }
 }
 
@@ -115,9 +166,12 @@ mio_source! {
     CompletionQueue
 }
 
-impl Drop for Owner {
+impl Drop for Shared {
     fn drop(&mut self) {
-        self.0.abandon();
+        // Another thread may have been in the middle of changing them at the fork.
+        if self.waiting.check().is_err() {
+            std::mem::forget(self.entries.clone());
+        }
     }
 }
 
@@ -125,8 +179,4 @@ impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CompletionQueue").finish_non_exhaustive()
     }
-}
-
-fn urgent(engine: &mut Engine) -> Option<()> {
-    engine.completions.has_urgent().then_some(())
 }

@@ -1,13 +1,17 @@
 use std::{
-    collections::VecDeque,
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
 };
 
-use iwarp_rdmap::ReceiveSource;
-use parking_lot::Mutex;
+use iwarp_engine::{SharedReceiveQueue, rdmap::Kind};
 
-use crate::{CompletionQueue, Error, Memory, PostError, Result, Sink, rnic::SharedReceives};
+use crate::{
+    completion::{Completion, Outcome},
+    error::{Error, Result},
+    memory::{Memory, PostError, Posted, Sink},
+    queue::CompletionQueue,
+    rnic::SharedReceives,
+};
 
 /// Receives that the connections of one completion queue share. See
 /// [`Config::receive_queue`](crate::Config::receive_queue).
@@ -24,55 +28,53 @@ pub struct ReceiveQueue(Arc<Inner>);
 struct Inner {
     queue: CompletionQueue,
     depth: usize,
-    receives: Receives,
-    /// Once a connection has used it: the device's queue, or none for TCP. Set under the engine's lock.
+    receives: Arc<SharedReceiveQueue<Posted>>,
+    /// Once a connection has used it: the device's queue, or none for TCP.
     home: OnceLock<Option<SharedReceives>>,
+    /// Held to set `home`, and to post before it is set.
+    homeless: Mutex<()>,
 }
-
-/// What connections hold. It has no handle to the queue that holds them.
-#[derive(Clone, Default)]
-pub(crate) struct Receives(Arc<Mutex<VecDeque<(u64, Memory)>>>);
 
 impl ReceiveQueue {
     /// A queue for up to `depth` receives, which complete on `queue`.
     pub fn new(queue: &CompletionQueue, depth: usize) -> Self {
+        let (queue, receives) = (queue.clone(), Arc::new(SharedReceiveQueue::new(depth)));
         Self(Arc::new(Inner {
-            queue: queue.clone(),
+            queue,
             depth,
-            receives: Receives::default(),
+            receives,
             home: OnceLock::new(),
+            homeless: Mutex::new(()),
         }))
     }
 
     /// Posts a receive for the next message on any of the connections.
     pub fn receive(&self, id: u64, sink: impl Into<Sink>) -> Result<(), PostError> {
-        let memory = sink.into().into_receive();
-        let Inner { queue, depth, receives, home } = &*self.0;
-        if let Some(error) = memory.flaw().map(Error::Invalid) {
+        let memory = sink.into().into_receive()?;
+        let Inner { queue, receives, home, homeless, .. } = &*self.0;
+        if let Err(error) = queue.0.waiting.check() {
             return Err(PostError { error, memory });
         }
-        let mut locked = queue.reactor().lock();
-        if let Some(Some(offloaded)) = home.get() {
-            return offloaded.post(id, memory);
+        let _no_move_meanwhile =
+            home.get().is_none().then(|| homeless.lock()).filter(|_| home.get().is_none());
+        match home.get() {
+            Some(Some(offloaded)) => offloaded.post(id, memory),
+            _ => (receives.post(id, memory.into())).map_err(|posted| PostError {
+                error: Error::QueueFull,
+                memory: posted.into_memory(),
+            }),
         }
-        let mut posted = receives.0.lock();
-        if posted.len() >= *depth {
-            let error = Error::QueueFull;
-            return Err(PostError { error, memory });
-        }
-        posted.push_back((id, memory));
-        drop(posted);
-        let inner = &mut *locked;
-        inner.state.feed_starved(&mut inner.io, || !receives.0.lock().is_empty());
-        Ok(())
     }
 
     /// The receives, for a TCP connection on `queue`.
-    pub(crate) fn source(&self, queue: &CompletionQueue) -> Result<Receives> {
+    pub(crate) fn over_tcp(
+        &self,
+        queue: &CompletionQueue,
+    ) -> Result<&Arc<SharedReceiveQueue<Posted>>> {
         self.check_queue(queue)?;
-        let _no_move_meanwhile = self.0.home.get().is_none().then(|| queue.reactor().lock());
+        let _no_post_meanwhile = self.0.homeless.lock();
         match self.0.home.get_or_init(|| None) {
-            None => Ok(self.0.receives.clone()),
+            None => Ok(&self.0.receives),
             Some(_) => Err(ELSEWHERE),
         }
     }
@@ -85,18 +87,20 @@ impl ReceiveQueue {
         create: impl FnOnce(usize) -> Result<SharedReceives>,
     ) -> Result<SharedReceives> {
         self.check_queue(queue)?;
-        let mut locked = queue.reactor().lock();
+        let homeless = self.0.homeless.lock();
         if let Some(home) = self.0.home.get() {
             return home.clone().ok_or(ELSEWHERE);
         }
         let shared = create(self.0.depth)?;
-        for (id, memory) in self.0.receives.0.lock().drain(..) {
-            if let Err(PostError { error, memory }) = shared.post(id, memory) {
-                locked.state.completions.push_unclaimed(id, Err(error), memory);
-                locked.io.changed = true;
-            }
-        }
+        let receives = self.0.receives.drain().into_iter();
+        let refused: Vec<_> = receives
+            .filter_map(|(id, it)| Some((id, shared.post(id, it.into_memory()).err()?)))
+            .collect();
         self.0.home.get_or_init(|| Some(shared.clone()));
+        drop(homeless);
+        for (id, PostError { error, memory }) in refused {
+            self.0.give_back(id, Err(error), memory);
+        }
         Ok(shared)
     }
 
@@ -111,6 +115,7 @@ impl ReceiveQueue {
     }
 
     fn check_queue(&self, queue: &CompletionQueue) -> Result<()> {
+        self.0.queue.0.waiting.check()?;
         match self.0.queue.is(queue) {
             true => Ok(()),
             false => Err(Error::Invalid("the receive queue belongs to another completion queue")),
@@ -120,19 +125,21 @@ impl ReceiveQueue {
 
 const ELSEWHERE: Error = Error::Invalid("the receive queue already serves another back end");
 
-impl ReceiveSource<Memory> for Receives {
-    fn take(&mut self) -> Option<(u64, Memory)> {
-        self.0.lock().pop_front()
+impl Inner {
+    fn give_back(&self, id: u64, result: Result<Outcome>, memory: Memory) {
+        self.queue.push(Completion::unattached(id, Kind::Receive, result, memory));
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let mut locked = self.queue.reactor().lock();
+        if self.queue.0.waiting.check().is_err() {
+            return std::mem::forget((self.home.take(), self.receives.clone()));
+        }
         let offloaded = self.home.take().flatten().map(SharedReceives::release);
-        for (id, memory) in self.receives.0.lock().drain(..).chain(offloaded.unwrap_or_default()) {
-            locked.state.completions.push_unused(id, memory);
-            locked.io.changed = true;
+        let own = self.receives.drain().into_iter().map(|(id, posted)| (id, posted.into_memory()));
+        for (id, memory) in own.chain(offloaded.unwrap_or_default()) {
+            self.give_back(id, Ok(Outcome::Closed), memory);
         }
     }
 }

@@ -3,46 +3,14 @@
 //! Everything above the socket is the same code as in production. The `iwarp-harness` crate builds
 //! a seeded network on these hooks, and is what most tests want.
 
-use std::{
-    fmt,
-    io::{Read, Write},
-    net::SocketAddr,
-    sync::Arc,
-    time::Instant,
-};
+use std::{fmt, sync::Arc, time::Instant};
+
+use iwarp_engine::{ByteStream, Caller, Greeting, Origin, Shard};
+pub use iwarp_engine::{Clock, Transport};
 
 use crate::{
-    CompletionQueue, Config, Incoming, Outgoing, Result,
-    tcp::{Greeting, Origin, Stream},
+    config::Config, error::Result, incoming::Incoming, outgoing::Outgoing, queue::CompletionQueue,
 };
-
-/// Time and chance for a simulated queue.
-pub trait Clock: Send + Sync {
-    /// The present.
-    fn now(&self) -> Instant;
-
-    /// Called in place of sleeping, with the queue unlocked. It should let something happen, or
-    /// else move the time on, but not beyond `until`.
-    fn idle(&self, until: Option<Instant>);
-
-    /// The key for a new connection's STags.
-    fn key(&self) -> [u8; 16];
-}
-
-/// One end of a byte stream that stands in for TCP.
-///
-/// Reads and writes must not block: they fail with `WouldBlock`, and are tried again at each turn.
-/// Dropping it is the closing of the socket.
-pub trait Transport: Read + Write + Send {
-    /// Ends the outgoing half.
-    fn shutdown(&mut self);
-
-    /// The segment size that FPDUs must fit.
-    fn mss(&self) -> usize;
-
-    /// This end's address, and the other's.
-    fn addresses(&self) -> (SocketAddr, SocketAddr);
-}
 
 /// Reads the Request from a [`Transport`].
 pub struct Responder {
@@ -52,16 +20,15 @@ pub struct Responder {
 
 /// A queue with no thread, whose waits and deadlines go by `clock`.
 pub fn queue(clock: Arc<dyn Clock>) -> Result<CompletionQueue> {
-    CompletionQueue::create(false, Some(clock))
+    CompletionQueue::on(Ok(Shard::simulated(clock)))
 }
 
 /// Drives the connections of a simulated `queue` once, and takes no completion. Gives the time by
 /// which it should be driven again, even if no byte moves.
 pub fn drive(queue: &CompletionQueue) -> Option<Instant> {
-    use crate::reactor::Driven;
-    let mut locked = queue.reactor().lock();
-    locked.turn();
-    if locked.state.is_busy() { Some(locked.io.now()) } else { locked.io.deadline() }
+    let shard = &queue.0.waiting.shard;
+    shard.poll(Caller::Polling);
+    shard.next_turn()
 }
 
 /// Prepares an initiator on `transport`.
@@ -70,26 +37,25 @@ pub fn outgoing(
     queue: &CompletionQueue,
     config: &Config,
 ) -> Result<Outgoing> {
-    Outgoing::over(Origin::Initiate(Stream::simulated(transport), Vec::new()), queue, config)
+    Outgoing::over(Origin::Initiate(ByteStream::simulated(transport), Vec::new()), queue, config)
 }
 
 impl Responder {
     /// Starts to listen on `transport`.
     pub fn new(transport: Box<dyn Transport>, config: &Config) -> Self {
-        let greeting = Greeting::new(Stream::simulated(transport), &[]);
+        let greeting =
+            Greeting::new(ByteStream::simulated(transport), &[], Arc::new(config.engine.clone()));
         Self { greeting: Some(greeting), config: config.clone() }
     }
 
     /// The Request, once all of it has come. After that, and after an error, there is nothing more.
     pub fn poll(&mut self) -> Result<Option<Incoming>> {
-        let Some(mut greeting) = self.greeting.take() else {
-            return Ok(None);
-        };
-        let Some(request) = greeting.poll(&self.config)? else {
-            self.greeting = Some(greeting);
-            return Ok(None);
-        };
-        Ok(Some(Incoming::new(greeting.finish(request), &self.config)))
+        match self.greeting.take().map(Greeting::poll).transpose()? {
+            Some(Ok(request)) => return Ok(Some(Incoming::new(request, &self.config))),
+            Some(Err(greeting)) => self.greeting = Some(greeting),
+            None => {}
+        }
+        Ok(None)
     }
 }
 

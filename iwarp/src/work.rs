@@ -1,7 +1,9 @@
-use iwarp_rdmap::{self as rdmap, Operation};
+use iwarp_engine::rdmap::{self, Operation, ddp::Stag, wire::Atomic};
 
 use crate::{
-    Atomic, Error, Exposable, Exposed, Memory, Payload, PostError, RemoteBuffer, Sink, Stag,
+    error::Error,
+    exposed::Exposed,
+    memory::{Exposable, Memory, Payload, PostError, Posted, RemoteBuffer, Sink},
 };
 
 /// An operation for [`Connection::post`](crate::Connection::post).
@@ -22,7 +24,7 @@ use crate::{
 #[derive(Debug)]
 #[must_use = "work does nothing until it is posted"]
 pub struct Work<'a> {
-    inner: rdmap::Work<Memory>,
+    inner: rdmap::Work<Posted>,
     copied: &'a [u8],
     /// Reported by the post, so that building needs no error handling of its own.
     flaw: Option<&'static str>,
@@ -140,20 +142,23 @@ impl<'a> Work<'a> {
 
     /// What a back end takes, and the borrowed payload that must yet be copied into it.
     #[inline(always)]
-    pub(crate) fn check(self) -> Result<(rdmap::Work<Memory>, &'a [u8]), PostError> {
-        match self.flaw.or_else(|| self.inner.buffer.flaw()) {
-            Some(flaw) => Err(PostError { error: Error::Invalid(flaw), memory: self.inner.buffer }),
+    pub(crate) fn check(self) -> Result<(rdmap::Work<Posted>, &'a [u8]), PostError> {
+        match self.flaw {
+            Some(flaw) => {
+                Err(PostError { error: Error::Invalid(flaw), memory: self.into_memory() })
+            }
             None => Ok((self.inner, self.copied)),
         }
     }
 
     pub(crate) fn into_memory(self) -> Memory {
-        self.inner.buffer
+        self.inner.buffer.into_memory()
     }
 
     #[inline]
     fn new(id: u64, operation: Operation, Payload { memory, copied }: Payload<'a>) -> Self {
-        Self { inner: rdmap::Work::new(id, operation, memory), copied, flaw: None }.require(
+        let flaw = memory.flaw();
+        Self { inner: rdmap::Work::new(id, operation, memory.into()), copied, flaw }.require(
             copied.len() <= Payload::MAX_COPIED,
             "a borrowed payload is limited to 512 bytes: pass a Buffer or a Vec",
         )

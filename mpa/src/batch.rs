@@ -13,6 +13,8 @@ pub struct Batch<'a> {
     borrowed_len: usize,
     /// What the CRCs that are still blank cover, in `copied`.
     unsealed: ArrayVec<Range<usize>, MAX_UNSEALED>,
+    /// Where a payload that cannot be lent waits for its markers.
+    pub(crate) unmarked: Vec<u8>,
 }
 
 impl<'a> Batch<'a> {
@@ -25,6 +27,7 @@ impl<'a> Batch<'a> {
             borrowed: ArrayVec::new(),
             borrowed_len: 0,
             unsealed: ArrayVec::new(),
+            unmarked: Vec::new(),
         }
     }
 

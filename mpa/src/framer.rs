@@ -51,8 +51,31 @@ impl Framer {
         let len = ulpdu_len(header, payload.clone());
         match self.framing.markers {
             true => self.copy_marked(batch, len, header, payload),
-            false => self.copy::<false>(batch, len, header, payload),
+            false => self.copy::<false>(batch, len, header, |_, out, _| {
+                payload.into_iter().for_each(|piece| out.extend_from_slice(piece));
+            }),
         }
+    }
+
+    /// Like [`frame_copied`](Self::frame_copied), for `len` bytes that cannot be lent as a slice:
+    /// `append` adds them to the vector that it is given.
+    #[inline]
+    pub fn frame_appended(
+        &mut self,
+        batch: &mut Batch<'_>,
+        header: &[u8],
+        len: usize,
+        append: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let len = u16::try_from(header.len() + len).expect("a ULPDU of at most 65,535 bytes");
+        if !self.framing.markers {
+            return self.copy::<false>(batch, len, header, |_, out, _| append(out));
+        }
+        let mut payload = std::mem::take(&mut batch.unmarked);
+        payload.clear();
+        append(&mut payload);
+        self.copy_marked(batch, len, header, [&payload[..]]);
+        batch.unmarked = payload;
     }
 
     #[inline(always)]
@@ -87,16 +110,18 @@ impl Framer {
         header: &[u8],
         payload: impl IntoIterator<Item = &'p [u8]>,
     ) {
-        self.copy::<true>(batch, len, header, payload);
+        self.copy::<true>(batch, len, header, |framer, out, origin| {
+            payload.into_iter().for_each(|piece| framer.put_marked(out, origin, piece));
+        });
     }
 
     #[inline(always)]
-    fn copy<'p, const MARKERS: bool>(
+    fn copy<const MARKERS: bool>(
         &mut self,
         batch: &mut Batch<'_>,
         len: u16,
         header: &[u8],
-        payload: impl IntoIterator<Item = &'p [u8]>,
+        put_payload: impl FnOnce(&mut Self, &mut Vec<u8>, usize),
     ) {
         let out = &mut *batch.copied;
         let start = out.len();
@@ -105,9 +130,7 @@ impl Framer {
         let origin = out.len();
         self.put::<MARKERS>(out, origin, &len.to_be_bytes());
         self.put::<MARKERS>(out, origin, header);
-        for piece in payload {
-            self.put::<MARKERS>(out, origin, piece);
-        }
+        put_payload(self, out, origin);
         for _ in 0..pad_len(len.into()) {
             self.put::<MARKERS>(out, origin, &[0]);
         }

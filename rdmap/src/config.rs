@@ -9,7 +9,7 @@ pub struct Config {
     pub mpa: Settings,
     /// Who may speak first. Default: [`Tolerant`].
     pub policy: Arc<dyn StartupPolicy>,
-    /// Whether a dropped Request may be [sent again](crate::Connection::fall_back). Default: `None`,
+    /// Whether a dropped Request may be [sent again](crate::Stream::fall_back). Default: `None`,
     /// which is only if it has no private data.
     pub reconnect: Option<bool>,
     /// How long an initiator waits for the Reply, and a responder for an RTR or, once it holds
@@ -21,7 +21,8 @@ pub struct Config {
     pub close_timeout: Duration,
     /// How an initiator prods a silent responder.
     pub nudge: Nudge,
-    /// The first MSN of every queue in both directions. Anything but 1 is for tests of the wrap.
+    /// The first MSN of every queue in both directions.
+    #[cfg(feature = "test-msn-wrap")]
     pub first_msn: u32,
 }
 
@@ -34,6 +35,15 @@ pub struct Nudge {
     pub count: u8,
     /// The silence before the first. It doubles each time. Default: 20 ms.
     pub delay: Duration,
+}
+
+impl Config {
+    pub(crate) fn first_msn(&self) -> u32 {
+        #[cfg(feature = "test-msn-wrap")]
+        return self.first_msn;
+        #[cfg(not(feature = "test-msn-wrap"))]
+        1
+    }
 }
 
 impl Nudge {
@@ -57,6 +67,7 @@ impl Default for Config {
             receive_timeout: Duration::from_secs(1),
             close_timeout: Duration::from_secs(10),
             nudge: Nudge::default(),
+            #[cfg(feature = "test-msn-wrap")]
             first_msn: 1,
         }
     }

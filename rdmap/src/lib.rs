@@ -6,14 +6,16 @@ mod connection;
 mod error;
 mod scratch;
 mod status;
+mod stream;
 pub mod wire;
 mod work;
 
 pub use config::{Config, Nudge};
-pub use connection::{Connection, Delivery};
+pub use connection::Connection;
 pub use error::{Error, Fault, Refusal, Refused, Wait};
 pub use iwarp_ddp as ddp;
 pub use iwarp_mpa as mpa;
 pub use scratch::Scratch;
 pub use status::{Counters, State};
+pub use stream::{AfterReply, BatchLimits, Delivery, Rest, Stream, Taken};
 pub use work::{Completion, Kind, Operation, Outcome, ReceiveSource, Received, Work};

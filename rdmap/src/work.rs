@@ -101,7 +101,7 @@ pub enum Outcome {
     Received(Received),
     /// A receive or a watch was still waiting when the peer closed cleanly.
     Closed,
-    /// The connection failed first. [`Connection::error`](crate::Connection::error) says why.
+    /// The connection failed first. [`Stream::error`](crate::Stream::error) says why.
     Flushed,
 }
 

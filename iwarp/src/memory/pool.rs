@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use super::{Buffer, view::Allocation};
+use super::{buffer::Buffer, view::Allocation};
 
 /// A fixed number of equal buffers, cut from one allocation.
 ///

@@ -3,9 +3,12 @@
 use std::ops::Deref;
 
 use bytes::{Bytes, BytesMut};
-use iwarp_rdmap::ddp;
 
-use super::{Buffer, SharedBuffer, Span};
+use super::{
+    buffer::{Buffer, SharedBuffer},
+    view::Span,
+};
+use crate::error::Error;
 
 /// The memory of one operation, in the shape it was posted in.
 #[derive(Debug, Default)]
@@ -24,9 +27,6 @@ pub enum Memory {
     List(Vec<Buffer>),
     /// A gather list of shared buffers.
     SharedList(Vec<SharedBuffer>),
-    /// The library's own copy of a payload, which it never hands out.
-    #[doc(hidden)]
-    Copied(Vec<u8>),
 }
 
 /// What a Send or Write carries.
@@ -46,6 +46,16 @@ pub struct Payload<'a> {
 /// a receive uses the capacity and a Read the length.
 #[derive(Debug)]
 pub struct Sink(pub(crate) Memory);
+
+/// A refused post. Nothing was queued, and the memory comes back.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct PostError<M = Memory> {
+    /// Why.
+    pub error: Error,
+    /// What was passed in.
+    pub memory: M,
+}
 
 impl Memory {
     /// The most buffers in a list.
@@ -69,7 +79,6 @@ impl Memory {
             Self::None => Some(&[]),
             Self::Buffer(buffer) => Some(buffer),
             Self::Shared(buffer) => Some(buffer),
-            Self::Copied(bytes) => Some(bytes),
             Self::List(_) | Self::SharedList(_) => None,
         }
     }
@@ -111,7 +120,7 @@ impl Memory {
     #[inline]
     pub(crate) fn spans(&self) -> impl Iterator<Item = Span<'_>> {
         let (owned, shared): (&[Buffer], &[SharedBuffer]) = match self {
-            Self::None | Self::Copied(_) => (&[], &[]),
+            Self::None => (&[], &[]),
             Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
             Self::Shared(buffer) => (&[], std::slice::from_ref(buffer)),
             Self::List(list) => (list, &[]),
@@ -119,6 +128,18 @@ impl Memory {
         };
         let spans = (owned.iter().map(Buffer::span)).chain(shared.iter().map(SharedBuffer::span));
         spans.filter(|span| !span.bytes().is_empty())
+    }
+
+    /// Whether dropping it only gives buffers back to pools, and so runs no code of the application's.
+    #[inline]
+    pub(crate) fn is_pooled(&self) -> bool {
+        match self {
+            Self::None => true,
+            Self::Buffer(buffer) => buffer.span().is_pooled(),
+            Self::Shared(buffer) => buffer.span().is_pooled(),
+            Self::List(list) => list.iter().all(|buffer| buffer.span().is_pooled()),
+            Self::SharedList(list) => list.iter().all(|buffer| buffer.span().is_pooled()),
+        }
     }
 
     #[inline(never)]
@@ -140,31 +161,39 @@ impl Payload<'_> {
 impl Sink {
     /// The memory, with each buffer as long as its capacity.
     #[inline]
-    pub(crate) fn into_receive(mut self) -> Memory {
+    pub(crate) fn into_receive(mut self) -> Result<Memory, PostError> {
         self.0.set_len(usize::MAX);
-        self.0
+        match self.0.flaw() {
+            None => Ok(self.0),
+            Some(flaw) => Err(PostError { error: Error::Invalid(flaw), memory: self.0 }),
+        }
     }
 }
 
-impl ddp::Source for Memory {
-    #[inline]
-    fn size(&self) -> usize {
-        self.len()
+impl<M> PostError<M> {
+    pub(crate) fn map<N>(self, f: impl FnOnce(M) -> N) -> PostError<N> {
+        PostError { error: self.error, memory: f(self.memory) }
     }
+}
 
+impl<M> From<PostError<M>> for Error {
+    fn from(refused: PostError<M>) -> Self {
+        refused.error
+    }
+}
+
+impl Memory {
     #[inline(always)]
-    fn piece(&self, offset: usize) -> &[u8] {
+    pub(super) fn piece(&self, offset: usize) -> &[u8] {
         match self {
             Self::List(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
             Self::SharedList(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
             _ => &self.as_slice().unwrap_or_default()[offset..],
         }
     }
-}
 
-impl ddp::Sink for Memory {
     #[inline]
-    fn room(&self) -> usize {
+    pub(super) fn room(&self) -> usize {
         match self {
             Self::Buffer(_) | Self::List(_) => self.len(),
             _ => 0,
@@ -172,7 +201,7 @@ impl ddp::Sink for Memory {
     }
 
     #[inline(always)]
-    fn piece_mut(&mut self, offset: usize) -> &mut [u8] {
+    pub(super) fn piece_mut(&mut self, offset: usize) -> &mut [u8] {
         match self {
             Self::Buffer(buffer) => &mut buffer[offset..],
             Self::List(list) => locate(list, offset).map_or(&mut [], |(i, at)| &mut list[i][at..]),

@@ -1,51 +1,51 @@
 //! The kinds of memory that can be exposed.
 #![allow(unsafe_code)]
 
-use std::{
-    fmt,
-    ptr::NonNull,
-    sync::{
-        Arc,
-        atomic::{Ordering, fence},
-    },
-};
+use std::{fmt, ptr::NonNull, sync::Arc};
 
-use iwarp_rdmap::ddp;
-use parking_lot::Mutex;
+use iwarp_engine::{rdmap::ddp, read_racy, write_racy};
 
-use super::{Buffer, SharedBuffer, Span};
-use crate::{Error, Result};
+use super::buffer::{Buffer, SharedBuffer};
+use crate::error::{Error, Result};
 
 /// Memory that [`Connection::expose`](crate::Connection::expose) takes: a [`Buffer`], a
 /// [`SharedBuffer`] (for reading only) or a [`SharedRegion`].
-pub trait Exposable: sealed::Convert {}
+pub trait Exposable: sealed::Locate {}
 
 /// Writable memory that several connections can expose at once.
 ///
 /// Each gets an STag of its own, so no peer can invalidate another's access. Atomics are atomic
 /// across all of them that are on TCP, or on one device.
+///
+/// It has no lock. A copy that overlaps another's, or a peer's Write, may see or leave a mixture of the
+/// two, but for one aligned word of 2, 4 or 8 bytes.
 #[derive(Clone)]
-pub struct SharedRegion(Arc<Mutex<Buffer>>);
+pub struct SharedRegion(
+    /// Never lent as a slice.
+    Arc<Buffer>,
+);
 
 impl SharedRegion {
     /// Makes `buffer` shareable.
     pub fn new(buffer: Buffer) -> Self {
-        Self(Arc::new(Mutex::new(buffer)))
+        Self(Arc::new(buffer))
     }
 
     /// Copies the bytes at `offset` into `out`.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        read_at(self.0.lock().span(), offset, out)
+        // SAFETY: the region is alive.
+        unsafe { self.range().read_at(offset, out) }
     }
 
     /// Copies `bytes` to `offset`.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        write_at(&mut self.0.lock(), offset, bytes)
+        // SAFETY: the region is alive, and is never lent.
+        unsafe { self.range().write_at(offset, bytes) }
     }
 
     /// The buffer, if this is the last handle and it is exposed nowhere.
     pub fn try_into_buffer(self) -> Result<Buffer, Self> {
-        Arc::try_unwrap(self.0).map(Mutex::into_inner).map_err(Self)
+        Arc::try_unwrap(self.0).map_err(Self)
     }
 }
 
@@ -55,129 +55,96 @@ impl fmt::Debug for SharedRegion {
     }
 }
 
-pub(crate) use sealed::Region;
+use sealed::Locate;
+pub(crate) use sealed::Range;
 
 mod sealed {
     use super::*;
 
-    #[derive(Debug)]
-    pub enum Region {
-        Owned(Buffer),
-        ReadOnly(SharedBuffer),
-        Shared(SharedRegion),
+    /// Where exposable memory is. It gives code outside this crate no way to the bytes.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Range {
+        pub(crate) bytes: NonNull<[u8]>,
+        pub(super) writers: Writers,
     }
 
-    pub trait Convert: Sized {
-        fn into_region(self) -> Region;
-
-        /// Undoes `into_region`.
-        fn from_region(region: Region) -> Self;
+    pub trait Locate {
+        /// It stays the same wherever `self` moves.
+        fn range(&self) -> Range;
     }
 }
 
-macro_rules! exposable {
-    ($($type:ty => $variant:ident),*) => {$(
-        impl Exposable for $type {}
-
-        impl sealed::Convert for $type {
-            fn into_region(self) -> Region {
-                Region::$variant(self)
-            }
-
-            fn from_region(region: Region) -> Self {
-                match region {
-                    Region::$variant(memory) => memory,
-                    _ => unreachable!("a region keeps its kind"),
-                }
-            }
-        }
-    )*};
+/// Who may change the bytes, besides a peer that is granted that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Writers {
+    Nobody,
+    Owner,
+    Anyone,
 }
 
-exposable!(Buffer => Owned, SharedBuffer => ReadOnly, SharedRegion => Shared);
+// SAFETY: it is only an address, which each use vouches for.
+unsafe impl Send for Range {}
 
-impl Region {
-    pub(crate) fn len(&self) -> usize {
-        self.bytes().len()
-    }
+impl Exposable for Buffer {}
+impl Exposable for SharedBuffer {}
+impl Exposable for SharedRegion {}
 
-    /// Where the bytes are, for as long as the region lives.
-    pub(crate) fn bytes(&self) -> NonNull<[u8]> {
-        match self {
-            Self::Owned(buffer) => buffer.span().bytes(),
-            Self::ReadOnly(buffer) => buffer.span().bytes(),
-            Self::Shared(region) => region.0.lock().span().bytes(),
-        }
-    }
-
-    pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        match self {
-            Self::Owned(buffer) => read_at(buffer.span(), offset, out),
-            Self::ReadOnly(buffer) => read_at(buffer.span(), offset, out),
-            Self::Shared(region) => region.read_at(offset, out),
-        }
-    }
-
-    pub(crate) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        match self {
-            Self::Owned(buffer) => write_at(buffer, offset, bytes),
-            Self::ReadOnly(_) => Err(Error::Invalid("a SharedBuffer cannot be written")),
-            Self::Shared(region) => region.write_at(offset, bytes),
-        }
+impl Locate for Buffer {
+    fn range(&self) -> Range {
+        Range { bytes: self.span().bytes(), writers: Writers::Owner }
     }
 }
 
-impl ddp::Region for Region {
-    #[inline]
-    fn stable(&self) -> Option<&[u8]> {
-        match self {
-            Self::Owned(buffer) => Some(buffer),
-            Self::ReadOnly(buffer) => Some(buffer),
-            Self::Shared(_) => None,
-        }
-    }
-
-    #[inline]
-    fn view<T>(&self, f: impl FnOnce(&[u8]) -> T) -> T {
-        match self {
-            Self::Owned(buffer) => f(buffer),
-            Self::ReadOnly(buffer) => f(buffer),
-            Self::Shared(region) => f(&region.0.lock()),
-        }
-    }
-
-    #[inline]
-    fn edit<T>(&mut self, f: impl FnOnce(&mut [u8]) -> T) -> T {
-        match self {
-            Self::Owned(buffer) => f(buffer),
-            Self::ReadOnly(_) => unreachable!("a SharedBuffer is exposed for reading only"),
-            Self::Shared(region) => f(&mut region.0.lock()),
-        }
+impl Locate for SharedBuffer {
+    fn range(&self) -> Range {
+        Range { bytes: self.span().bytes(), writers: Writers::Nobody }
     }
 }
 
-// A device may write a region at any moment, so these two make no reference to its bytes, and fence
-// the copy against the caller's earlier and later ones.
-
-fn read_at(region: Span<'_>, offset: usize, out: &mut [u8]) -> Result<()> {
-    let from = within(region, offset, out.len())?;
-    // SAFETY: the range is in bounds, and `out` is borrowed so that it cannot overlap.
-    unsafe { from.as_ptr().copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
-    fence(Ordering::Acquire);
-    Ok(())
+impl Locate for SharedRegion {
+    fn range(&self) -> Range {
+        Range { bytes: self.0.span().bytes(), writers: Writers::Anyone }
+    }
 }
 
-fn write_at(region: &mut Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-    let to = within(region.span(), offset, bytes.len())?;
-    fence(Ordering::Release);
-    // SAFETY: the range is in bounds, and of a writable buffer that is borrowed here alone.
-    unsafe { to.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    Ok(())
-}
+impl Range {
+    pub(crate) fn is_read_only(self) -> bool {
+        self.writers == Writers::Nobody
+    }
 
-fn within(region: Span<'_>, offset: usize, len: usize) -> Result<NonNull<u8>> {
-    let range = ddp::locate((0, region.bytes().len()), offset as u64, len)
-        .map_err(|_| Error::Invalid("the range lies outside the region"))?;
-    // SAFETY: it was just checked.
-    Ok(unsafe { region.bytes().cast().add(range.start) })
+    /// Whether others may change it at any moment.
+    pub(crate) fn is_shared(self) -> bool {
+        self.writers == Writers::Anyone
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be alive.
+    pub(crate) unsafe fn read_at(self, offset: usize, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the range is in bounds, and `out` is borrowed so that it cannot overlap.
+        unsafe { read_racy(self.at(offset, out.len())?, out.as_mut_ptr(), out.len()) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be alive, and lent to nobody.
+    pub(crate) unsafe fn write_at(self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if self.is_read_only() {
+            return Err(Error::Invalid("a SharedBuffer cannot be written"));
+        }
+        // SAFETY: the range is in bounds and writable, and the caller vouches for the rest.
+        unsafe { write_racy(self.at(offset, bytes.len())?, bytes) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The memory must be alive.
+    unsafe fn at(self, offset: usize, len: usize) -> Result<NonNull<u8>> {
+        let range = ddp::locate((0, self.bytes.len()), offset as u64, len)
+            .map_err(|_| Error::Invalid("the range lies outside the region"))?;
+        // SAFETY: it was just checked.
+        Ok(unsafe { self.bytes.cast().add(range.start) })
+    }
 }

@@ -1,7 +1,7 @@
 use bytes::{Buf, BufMut};
-use iwarp_rdmap::wire::Address;
+use iwarp_engine::rdmap::{ddp::Stag, wire::Address};
 
-use crate::{Error, Result, Stag};
+use crate::error::{Error, Result};
 
 /// What a peer needs to reach exposed memory. It is plain data: how it travels is up to the ULP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -158,6 +158,11 @@ impl Span<'_> {
         self.allocation.key()
     }
 
+    #[inline]
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.allocation.slots.is_some()
+    }
+
     /// All of its allocation, and whether that may be written.
     pub(crate) fn allocation(&self) -> (NonNull<[u8]>, bool) {
         let Allocation { start, len, writable, .. } = *self.allocation;

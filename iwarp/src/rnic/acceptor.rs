@@ -2,8 +2,10 @@
 
 use std::{fmt, io, net::SocketAddr, sync::Arc};
 
-use iwarp_rdmap::mpa::FrameKind;
-use mio::{Interest, Token};
+use iwarp_engine::{
+    Events, Interest, Next, Ran, Registration, Shard, Signal, Task, Turn, rdmap::mpa::FrameKind,
+};
+use parking_lot::Mutex;
 
 use super::{
     choice::{check, reason_for},
@@ -14,14 +16,20 @@ use super::{
     link::{Role, open},
     startup::{check_private_data, frame},
 };
-use crate::{
-    Capabilities, CompletionQueue, Config, Connection, Error, Frame, Incoming, Result, reactor::Io,
-};
+use crate::{Capabilities, CompletionQueue, Config, Connection, Error, Frame, Incoming, Result};
 
 /// One listening identifier for each address.
 ///
 /// Requests stay in the kernel, whose backlog bounds them, until the application wants one.
-pub(crate) struct Acceptor {
+pub(crate) struct Acceptor(Arc<Listening>);
+
+struct Listening {
+    ports: Mutex<Ports>,
+    registration: Registration,
+    on_request: Arc<Signal>,
+}
+
+struct Ports {
     ports: Vec<(Id, Arc<Rnic>)>,
     config: Config,
     /// Some port may have an event.
@@ -37,26 +45,43 @@ pub(crate) struct Request {
 }
 
 impl Acceptor {
-    /// Above any that the TCP acceptor gets to.
-    pub(crate) const TOKEN: Token = Token(usize::MAX >> 1);
-
-    pub(super) fn new(ports: Vec<(Id, Arc<Rnic>)>, config: &Config) -> Self {
-        Self { ports, config: config.clone(), readable: false }
+    pub(super) fn new(
+        ports: Vec<(Id, Arc<Rnic>)>,
+        config: &Config,
+        shard: &Shard,
+        on_request: &Arc<Signal>,
+    ) -> io::Result<Self> {
+        let ports = Mutex::new(Ports { ports, config: config.clone(), readable: false });
+        let acceptor = Self(Arc::new(Listening {
+            ports,
+            registration: shard.register(),
+            on_request: on_request.clone(),
+        }));
+        let Listening { ports, registration, .. } = &*acceptor.0;
+        registration.start(acceptor.0.clone());
+        ports
+            .lock()
+            .ports
+            .iter()
+            .try_for_each(|(id, _)| registration.watch(id, 0, Interest::Read))?;
+        Ok(acceptor)
     }
 
-    pub(crate) fn register(&self, io: &Io) -> io::Result<()> {
-        self.ports.iter().try_for_each(|(id, _)| io.register(id, Self::TOKEN, Interest::READABLE))
+    pub(crate) fn pop(&self) -> Option<Incoming> {
+        self.0.ports.lock().pop()
     }
+}
 
-    pub(crate) fn handle_event(&mut self) {
-        self.readable = true;
+impl Task for Listening {
+    fn run(&self, _: Events, _: Turn) -> Ran {
+        self.ports.lock().readable = true;
+        self.on_request.notify();
+        Ran { next: Next::Event, found_work: false }
     }
+}
 
-    pub(crate) fn is_readable(&self) -> bool {
-        self.readable
-    }
-
-    pub(crate) fn pop(&mut self) -> Option<Incoming> {
+impl Ports {
+    fn pop(&mut self) -> Option<Incoming> {
         for _ in 0..if self.readable { self.ports.len() } else { 0 } {
             // Taking turns, so that no address starves another.
             self.ports.rotate_left(1);

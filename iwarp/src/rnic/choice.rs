@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use iwarp_rdmap as rdmap;
+use iwarp_engine::{Shard, Signal, rdmap};
 use socket2::{Domain, Socket, Type};
 
 use super::{
@@ -56,6 +56,8 @@ pub(crate) fn dial(
 pub(crate) fn listen(
     mut address: SocketAddr,
     config: &Config,
+    shard: &Shard,
+    on_request: &Arc<Signal>,
 ) -> Result<(Acceptor, SocketAddr), Reason> {
     let library = admit(config)?;
     let mut addresses = vec![address];
@@ -69,7 +71,7 @@ pub(crate) fn listen(
     let ports = addresses.into_iter().map(|mut local| {
         local.set_port(address.port());
         let (mut id, device) = bind(library, local, config)?;
-        let backlog = config.max_pending.try_into().unwrap_or(i32::MAX);
+        let backlog = config.engine.max_pending.try_into().unwrap_or(i32::MAX);
         let failed =
             |cause| Error::io(format_args!("listening on {local} through {}", device.name), cause);
         id.listen(backlog).map_err(failed)?;
@@ -77,7 +79,8 @@ pub(crate) fn listen(
         Ok((id, device))
     });
     let ports = any(ports)?;
-    Ok((Acceptor::new(ports, config), address))
+    let acceptor = Acceptor::new(ports, config, shard, on_request);
+    Ok((acceptor.map_err(|cause| Error::io("creating a listener", cause))?, address))
 }
 
 pub(super) fn reason_for(device: &Rnic, config: &Config) -> Reason {
@@ -97,10 +100,13 @@ pub(super) fn check(device: &Rnic, config: &Config) -> Result<(), Reason> {
     let shared = config.receive_queue.as_ref();
     first_setting([
         (
-            config.protocol.reconnect == Some(false) && !software,
+            config.engine.protocol.reconnect == Some(false) && !software,
             "a ban on reconnecting in revision 1",
         ),
-        (shared.is_none() && config.receive_depth > device.max_receives, "so deep a receive queue"),
+        (
+            shared.is_none() && config.engine.receive_depth > device.max_receives,
+            "so deep a receive queue",
+        ),
         (shared.is_some() && limits.shared_receives == 0, "a shared receive queue"),
         (
             shared.is_some_and(|it| it.depth() > limits.shared_receives),
@@ -133,12 +139,12 @@ fn admit(config: &Config) -> Result<&'static Library, Reason> {
 
 /// librdmacm gives no say in how the driver starts MPA or tunes TCP.
 fn check_settings(config: &Config) -> Result<(), Reason> {
-    let (asked, usual) = (&config.protocol, rdmap::Config::default());
+    let (asked, usual) = (&config.engine.protocol, rdmap::Config::default());
     let policy: &dyn Any = &*asked.policy;
     let patient =
         !asked.receive_timeout.is_zero() && asked.receive_timeout != usual.receive_timeout;
     #[cfg(feature = "pcap")]
-    first_setting([(config.tap.is_some(), "a pcap tap")])?;
+    first_setting([(config.engine.tap.is_some(), "a pcap tap")])?;
     first_setting([
         (config.backend == Backend::Tcp, "the choice of the TCP back end"),
         (asked.mpa.markers, "a request for markers"),
@@ -148,7 +154,10 @@ fn check_settings(config: &Config) -> Result<(), Reason> {
         (!asked.mpa.negotiate_reads, "leaving IRD and ORD unnegotiated"),
         (!policy.is::<Tolerant>(), "a startup policy other than the default"),
         (patient, "a receive timeout"),
-        (config.peer_timeout != Config::PEER_TIMEOUT, "a peer timeout"),
+        (
+            config.engine.peer_timeout != iwarp_engine::Config::default().peer_timeout,
+            "a peer timeout",
+        ),
     ])
 }
 

@@ -6,12 +6,11 @@ use std::{
     ffi::{CStr, c_int, c_uint},
     io,
     net::SocketAddr,
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::{self, NonNull},
     sync::{Arc, OnceLock, Weak},
 };
 
-use mio::{Interest, Token};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -23,11 +22,7 @@ use super::{
     ffi::*,
     startup::MAX_PRIVATE_DATA,
 };
-use crate::{
-    Capabilities, Error, Reason,
-    link::{DEVICE_KEY, KEY_BITS},
-    reactor::Io,
-};
+use crate::{Capabilities, Error, Reason};
 
 /// An iWARP device. All its users in the process share one of these.
 pub(super) struct Rnic {
@@ -50,9 +45,6 @@ pub(super) struct Rnic {
 }
 
 static OPEN: Mutex<Vec<Weak<Rnic>>> = Mutex::new(Vec::new());
-
-const EVENTS: Token = Token(DEVICE_KEY);
-const ALARM: Token = Token(DEVICE_KEY + KEY_BITS + 1);
 
 /// Where the first error event of a queue pair is kept.
 pub(super) type FirstError = Arc<OnceLock<c_uint>>;
@@ -91,14 +83,9 @@ impl Rnic {
         self.keeper.context().expect("the keeper is bound").as_ptr()
     }
 
-    /// Has a completion queue's reactor hear of this device's events.
-    pub(super) fn register(&self, io: &Io) -> io::Result<()> {
-        let once = |result: io::Result<()>| match result {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            result => result,
-        };
-        once(io.register(&self.event_fd(), EVENTS, Interest::READABLE))?;
-        once(io.register(&self.alarm, ALARM, Interest::READABLE))
+    /// Copies of the descriptors that tell of its events and of its failure.
+    pub(super) fn descriptors(&self) -> io::Result<[OwnedFd; 2]> {
+        Ok([self.event_fd().try_clone_to_owned()?, self.alarm.as_fd().try_clone_to_owned()?])
     }
 
     /// What ended all work on the device, if something has.
@@ -235,15 +222,6 @@ fn attribute(event: &mut ibv_async_event, mut queue_pairs: impl Iterator<Item = 
     {
         (event.event_type, event.qp) = (IBV_EVENT_QP_FATAL, ptr::with_exposed_provenance_mut(qp));
     }
-}
-
-/// Acts on an event with [`DEVICE_KEY`]. Gives whether every offloaded link should have it.
-pub(crate) fn is_device_failure(event: &mio::event::Event) -> bool {
-    if event.token() == EVENTS {
-        let open: Vec<_> = OPEN.lock().iter().filter_map(Weak::upgrade).collect();
-        open.iter().for_each(|device| device.take_events());
-    }
-    event.token() == ALARM
 }
 
 #[cfg(all(test, target_endian = "little", target_pointer_width = "64"))]

@@ -4,7 +4,7 @@
 use std::{ffi::c_uint, io, ptr::NonNull, sync::Arc};
 
 use arrayvec::ArrayVec;
-use iwarp_rdmap::ddp::{Fill, Source};
+use iwarp_engine::rdmap::ddp::{Fill, Source};
 use nix::{
     libc::EFAULT,
     sys::resource::{RLIM_INFINITY, Resource, getrlimit},
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Buffer, Error, Memory, Payload, Pool, Result,
-    memory::{Registry, Span},
+    memory::{Posted, Registry, Span},
 };
 
 /// The longest list that goes to a device as it is. Longer ones make irdma's queue entries grow.
@@ -65,7 +65,7 @@ impl Domain {
     pub(super) fn new(device: &Arc<Rnic>) -> Result<Self> {
         Ok(Self {
             pd: Pd::new(device)
-                .map_err(|cause| starved("allocating a protection domain", cause))?,
+                .map_err(|cause| short_of_locked_memory("allocating a protection domain", cause))?,
             registrations: Arc::default(),
             pools: Vec::new(),
         })
@@ -73,10 +73,10 @@ impl Domain {
 
     /// The payload of a Send or Write that is not inline.
     #[inline]
-    pub(super) fn source(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
-        match self.in_place(memory, false, out)? {
-            true => Ok(()),
-            false => self.copy(memory, out),
+    pub(super) fn source(&mut self, posted: &Posted, out: &mut Pieces) -> Result<()> {
+        match posted {
+            Posted::Owned(memory) if self.in_place(memory, false, out)? => Ok(()),
+            _ => self.copy(posted, out),
         }
     }
 
@@ -102,7 +102,8 @@ impl Domain {
     /// # Safety
     ///
     /// `out` must be finished or dropped before `memory` is used or dropped.
-    pub(super) unsafe fn read_sink(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
+    pub(super) unsafe fn read_sink(&mut self, posted: &Posted, out: &mut Pieces) -> Result<()> {
+        let Posted::Owned(memory) = posted else { unreachable!("only payloads are copied") };
         let mut spans = memory.spans();
         let Some(first) = spans.next() else {
             self.nothing(out);
@@ -147,7 +148,7 @@ impl Domain {
                 Some(EFAULT) => " (Linux lets no device write to a shared mapping of a file)",
                 _ => "",
             };
-            starved(&format!("registering {} bytes{hint}", bytes.len()), cause)
+            short_of_locked_memory(&format!("registering {} bytes{hint}", bytes.len()), cause)
         })
     }
 
@@ -158,7 +159,6 @@ impl Domain {
         match memory {
             Memory::Buffer(buffer) if !buffer.is_empty() => self.add(buffer.span(), write, out),
             Memory::Shared(buffer) if !buffer.is_empty() => self.add(buffer.span(), write, out),
-            Memory::Copied(_) => Ok(false),
             _ => self.add_all(memory, write, out),
         }
     }
@@ -188,10 +188,10 @@ impl Domain {
         Ok(usable)
     }
 
-    fn copy(&mut self, memory: &Memory, out: &mut Pieces) -> Result<()> {
-        let mut copy = self.stand_in(memory.len());
+    fn copy(&mut self, memory: &Posted, out: &mut Pieces) -> Result<()> {
+        let mut copy = self.stand_in(memory.size());
         let mut fill = Fill::default();
-        memory.pieces(0..memory.len()).fold(0, |offset, piece| {
+        memory.pieces(0..memory.size()).fold(0, |offset, piece| {
             fill.place(&mut copy[..], offset, piece);
             offset + piece.len()
         });
@@ -267,12 +267,6 @@ impl Pieces {
         }
     }
 
-    /// Whether it must be kept until the operation ends.
-    #[inline]
-    pub(super) fn holds_memory(&self) -> bool {
-        self.sink.is_some() || self.stand_in.is_some()
-    }
-
     /// The list as a work request has it. cxgb4 reads the first piece even of an empty one.
     #[inline]
     pub(super) fn as_raw(&self) -> (*const ibv_sge, i32) {
@@ -284,7 +278,7 @@ impl Pieces {
     }
 
     /// Ends the device's access, and moves the first `len` bytes to `memory` if they went elsewhere.
-    pub(super) fn finish(mut self, memory: &mut Memory, len: usize) {
+    pub(super) fn finish(mut self, memory: &mut Posted, len: usize) {
         self.sink = None;
         copy_back(self.stand_in.as_ref(), memory, len);
     }
@@ -305,7 +299,7 @@ impl Registry for Registrations {
 
 /// Moves the first `len` bytes to `memory`, if the device put them in a `stand_in`.
 #[inline]
-pub(super) fn copy_back(stand_in: Option<&Buffer>, memory: &mut Memory, len: usize) {
+pub(super) fn copy_back(stand_in: Option<&Buffer>, memory: &mut Posted, len: usize) {
     if let Some(stand_in) = stand_in {
         Fill::default().place(memory, 0, &stand_in[..len]);
     }
@@ -329,7 +323,7 @@ fn is_unpinnable(error: &Error) -> bool {
 
 /// The failure of a call that pins memory, with its usual cure.
 #[cold]
-pub(super) fn starved(action: &str, cause: io::Error) -> Error {
+pub(super) fn short_of_locked_memory(action: &str, cause: io::Error) -> Error {
     use io::ErrorKind::*;
     match (cause.kind(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
         (OutOfMemory | PermissionDenied | WouldBlock, Ok((limit, _))) if limit != RLIM_INFINITY => {

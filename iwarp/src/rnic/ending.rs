@@ -6,13 +6,13 @@ use super::{
     link::{RnicLink, Wire},
     startup::Phase,
 };
-use crate::{Error, Kind, Outcome, Wait, link::Context};
+use crate::{Error, Kind, Outcome, Wait, rnic::Context};
 
 impl RnicLink {
     /// Ends the connection, with `cause` if the device knows of no better.
     #[cold]
-    pub(super) fn conclude(&mut self, cause: Option<Error>, cx: &mut Context<'_>) {
-        let Some(Wire { qp, domain }) = &self.wire else {
+    pub(super) fn conclude(&mut self, cause: Option<Error>, cx: &mut Context<'_, '_>) {
+        let Some(Wire { qp, domain, .. }) = &self.wire else {
             return;
         };
         let device = domain.pd.device.clone();
@@ -32,8 +32,8 @@ impl RnicLink {
         (self.phase, self.deadline) = (Phase::Over, None);
         if let Some(wire) = self.wire.take() {
             // Closing alone would leave them registered if a forked child still shared them.
-            cx.io.deregister(&wire.qp.cq);
-            cx.io.deregister(&wire.qp.id);
+            cx.io().registration.unwatch(&wire.qp.cq);
+            cx.io().registration.unwatch(&wire.qp.id);
         }
         self.startup.debt = None;
         self.regions.deregister();
@@ -41,7 +41,7 @@ impl RnicLink {
 
     /// Hands back all that was posted to a connection that is over.
     #[cold]
-    fn give_back(&mut self, cx: &mut Context<'_>) {
+    fn give_back(&mut self, cx: &mut Context<'_, '_>) {
         let result = || self.error.clone().map_or(Ok(Outcome::Closed), Err);
         // SAFETY: the queue pair went with the wire.
         let (sends, receives) = unsafe { (self.sends.drain(), self.receives.drain()) };
@@ -54,13 +54,13 @@ impl RnicLink {
             cx.give_back(id, Kind::Receive, memory, result());
         }
         for (id, memory) in shared.map(SharedReceives::release).unwrap_or_default() {
-            cx.completions.push_unused(id, memory);
+            cx.give_back_unused(id, memory);
         }
     }
 
     /// Moves a failure or a close along.
     #[cold]
-    pub(super) fn wind_down(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn wind_down(&mut self, cx: &mut Context<'_, '_>) {
         if self.error.is_some() && !self.must_linger() {
             self.conclude(None, cx);
         }
@@ -78,7 +78,7 @@ impl RnicLink {
             (self.phase, self.deadline) = (Phase::Disconnecting, None);
         }
         if self.phase.is_connected() {
-            self.deadline.get_or_insert_with(|| cx.io.now() + self.close_timeout);
+            self.deadline.get_or_insert_with(|| cx.io().now() + self.close_timeout);
         }
     }
 }

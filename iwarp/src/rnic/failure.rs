@@ -4,7 +4,7 @@
 
 use std::{ffi::c_uint, io, net::SocketAddr, sync::Arc};
 
-use iwarp_rdmap::ddp;
+use iwarp_engine::rdmap::ddp;
 
 use super::{device::Rnic, driver::Driver, ffi::*};
 use crate::{Error, Fault, Terminate, TerminateCode};

@@ -8,14 +8,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use iwarp_rdmap::{self as rdmap, ddp::AccessError};
-use mio::{Interest, Token};
+use iwarp_engine::{
+    Events, Interest, Io, Next, Readiness, Receive, Status, Step,
+    rdmap::{self, ddp::AccessError},
+};
 
 use super::{
     SharedReceives,
     cm::Id,
     device::Rnic,
-    domain::{Domain, starved},
+    domain::{Domain, short_of_locked_memory},
+    events::Watch,
     polling::Attention,
     receives::Receives,
     regions::Regions,
@@ -25,9 +28,10 @@ use super::{
 };
 use crate::{
     Access, Capabilities, CompletionQueue, Config, Connection, Counters, Error, Frame, Memory,
-    PostError, Refusal, RemoteBuffer, Result, Stag, State,
-    link::{Belongings, Context, DEVICE_KEY, Details, KEY_BITS, Link, Status, Step},
-    memory::Region,
+    Negotiated, PostError, Refusal, RemoteBuffer, Result, Stag, State,
+    link::Carrier,
+    memory::{Posted, Range},
+    rnic::Context,
 };
 
 pub(super) enum Role {
@@ -35,7 +39,7 @@ pub(super) enum Role {
     Responder(SocketAddr, Frame),
 }
 
-pub(super) struct RnicLink {
+pub(crate) struct RnicLink {
     /// Absent once the connection is over. It comes first, so that it goes before all posted memory.
     pub(super) wire: Option<Wire>,
     pub(super) sends: Sends,
@@ -59,7 +63,6 @@ pub(super) struct RnicLink {
     pub(super) counters: Counters,
     pub(super) close_timeout: Duration,
     send_depth: usize,
-    /// Zero with a shared receive queue.
     receive_depth: usize,
 }
 
@@ -67,10 +70,18 @@ pub(super) struct RnicLink {
 pub(super) struct Wire {
     pub(super) qp: Qp,
     pub(super) domain: Domain,
+    device_events: Option<Arc<Watch>>,
 }
 
-/// Set in the token of the identifier, and not in that of the completion channel.
-const EVENTS_BIT: usize = KEY_BITS + 1;
+/// What the application has given a link.
+pub(crate) struct Surrendered {
+    pub(crate) work: Vec<rdmap::Work<Posted>>,
+    pub(crate) receives: Vec<(u64, Memory)>,
+    pub(crate) regions: Vec<(RemoteBuffer, Range, Access)>,
+}
+
+/// The number by which the shard knows the identifier's descriptor. The completion channel's is 0.
+const ID_EVENTS: u32 = 1;
 
 /// Enough for the requests that the library makes itself.
 const MIN_DEPTH: usize = 16;
@@ -89,44 +100,42 @@ pub(super) fn open(
         .map(|it| it.on_device(queue, |depth| SharedReceives::new(device, depth)))
         .transpose()?;
     let (srq, receives) = shared.as_ref().map(SharedReceives::queue).unzip();
-    let sends = config.send_depth.max(MIN_DEPTH).min(device.limits.queue_depth);
-    let receives = receives.unwrap_or(config.receive_depth).max(1);
+    let sends = config.engine.send_depth.max(MIN_DEPTH).min(device.limits.queue_depth);
+    let receives = receives.unwrap_or(config.engine.receive_depth).max(1);
     let local = id.local_addr();
     let domain = Domain::new(device)?;
     let qp = Qp::new(id, &domain.pd, (sends, receives), srq)
-        .map_err(|cause| starved("creating a queue pair", cause))?;
-    Connection::new(queue, |cx| {
-        (device.register(cx.io))
-            .and_then(|()| cx.io.register(&qp.cq, cx.token, Interest::READABLE))
-            .and_then(|()| {
-                cx.io.register(&qp.id, Token(cx.token.0 | EVENTS_BIT), Interest::READABLE)
-            })
-            .map_err(|cause| Error::io("setting up a connection", cause))?;
-        Ok(Box::new(RnicLink {
-            wire: Some(Wire { qp, domain }),
-            sends: Sends::new(sends),
-            receives: Receives::default(),
-            receive_depth: if shared.is_some() { 0 } else { config.receive_depth },
-            shared,
-            spoilt: Vec::new(),
-            regions: Regions::default(),
-            phase: Phase::Idle,
-            startup: Startup::new(role, local, device, config),
-            error: None,
-            deadline: None,
-            closing: false,
-            stopped: false,
-            attention: Attention::default(),
-            capabilities: device.capabilities,
-            counters: Counters::default(),
-            close_timeout: config.protocol.close_timeout,
-            send_depth: config.send_depth,
-        }))
+        .map_err(|cause| short_of_locked_memory("creating a queue pair", cause))?;
+    let link = Box::new(RnicLink {
+        wire: Some(Wire { qp, domain, device_events: None }),
+        sends: Sends::new(sends),
+        receives: Receives::default(),
+        receive_depth: config.engine.receive_depth,
+        shared,
+        spoilt: Vec::new(),
+        regions: Regions::default(),
+        phase: Phase::Idle,
+        startup: Startup::new(role, local, device, config),
+        error: None,
+        deadline: None,
+        closing: false,
+        stopped: false,
+        attention: Attention::default(),
+        capabilities: device.capabilities,
+        counters: Counters::default(),
+        close_timeout: config.engine.protocol.close_timeout,
+        send_depth: config.engine.send_depth,
+    });
+    Connection::new(queue, Carrier::Rnic(link), config, |carrier, cx| match carrier {
+        Carrier::Rnic(link) => {
+            link.watch(&cx.io).map_err(|cause| Error::io("setting up a connection", cause))
+        }
+        Carrier::Tcp(_) => Ok(()),
     })
 }
 
 impl RnicLink {
-    /// Records the first failure. [`settle`](Link::settle) does the rest.
+    /// Records the first failure. [`settle`](Self::settle) does the rest.
     #[cold]
     pub(super) fn fail(&mut self, error: Error) {
         if self.wire.is_some() {
@@ -149,34 +158,11 @@ impl RnicLink {
         matches!(self.phase, Phase::Open) && self.error.is_none() && !self.stopped
     }
 
-    /// Queues `work`. Gives whether it went to the device, which it may if `now`.
-    #[inline(always)]
-    fn enqueue(&mut self, work: rdmap::Work<Memory>, now: bool) -> Result<bool, PostError> {
-        let ord = (now && self.is_open()).then_some(self.startup.ord.into());
-        let error = match &mut self.wire {
-            Some(wire) if !self.closing && self.error.is_none() => {
-                if self.sends.len() >= self.send_depth {
-                    Error::QueueFull
-                } else if work.operation.is_request() && self.startup.ord == 0 {
-                    Refusal::NoReads.into()
-                } else {
-                    let answer = self.sends.push(work, (wire, &self.regions), ord)?;
-                    return Ok(answer.is_some_and(|answer| self.note_calls(answer.map(|()| 1))));
-                }
-            }
-            _ => self.refusal(),
-        };
-        Err(PostError { error, memory: work.buffer })
-    }
-
-    /// Counts the calls that gave the device work. Gives whether it took all.
-    #[inline]
-    fn note_calls(&mut self, calls: io::Result<u64>) -> bool {
-        match calls {
-            Ok(calls) => self.counters.transmits += calls,
-            Err(cause) => self.handle_refused_post(cause),
-        }
-        !self.stopped
+    fn watch(&mut self, io: &Io<'_>) -> io::Result<()> {
+        let Some(wire) = &mut self.wire else { return Ok(()) };
+        wire.device_events = Some(Watch::join(&wire.domain.pd.device, io)?);
+        io.registration.watch(&wire.qp.cq, 0, Interest::Read)?;
+        io.registration.watch(&wire.qp.id, ID_EVENTS, Interest::Read)
     }
 
     #[cold]
@@ -192,32 +178,39 @@ impl RnicLink {
     }
 }
 
-impl Link for RnicLink {
-    fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
+impl RnicLink {
+    pub(crate) fn start(&mut self, step: Step<'_>, cx: &mut Context<'_, '_>) -> Result<()> {
         self.error.clone().map_or(Ok(()), Err)?;
         self.begin(step, cx)
     }
 
-    fn post(&mut self, work: rdmap::Work<Memory>) -> Result<(), PostError> {
-        self.enqueue(work, false).map(drop)
-    }
-
-    fn post_now(
-        &mut self,
-        work: rdmap::Work<Memory>,
-        cx: &mut Context<'_>,
-    ) -> Result<bool, PostError> {
-        let gone = self.enqueue(work, true)?;
-        if !gone {
-            self.flush(cx);
-        }
-        Ok(!gone)
+    #[inline]
+    pub(crate) fn post(&mut self, work: rdmap::Work<Posted>) -> Result<(), PostError<Posted>> {
+        let full = self.is_full();
+        let error = match &mut self.wire {
+            Some(wire) if !self.closing && self.error.is_none() => {
+                if full {
+                    Error::QueueFull
+                } else if work.operation.is_request() && self.startup.ord == 0 {
+                    Refusal::NoReads.into()
+                } else {
+                    return self.sends.push(work, (wire, &self.regions));
+                }
+            }
+            _ => self.refusal(),
+        };
+        Err(PostError { error, memory: work.buffer })
     }
 
     #[inline]
-    fn post_receive(&mut self, id: u64, memory: Memory) -> Result<bool, PostError> {
-        if let Err(error) = crate::link::check_receives(self.receives.len(), self.receive_depth) {
-            return Err(PostError { error, memory });
+    pub(crate) fn is_full(&self) -> bool {
+        self.sends.len() >= self.send_depth
+    }
+
+    #[inline]
+    pub(crate) fn post_receive(&mut self, id: u64, memory: Memory) -> Result<Receive, PostError> {
+        if self.receives.len() >= self.receive_depth {
+            return Err(PostError { error: Error::QueueFull, memory });
         }
         if self.error.is_some() {
             return Err(PostError { error: self.refusal(), memory });
@@ -227,102 +220,77 @@ impl Link for RnicLink {
         if self.receives.post(id, memory, wire)?.is_err() {
             self.stop();
         }
-        Ok(self.stopped || self.wire.is_none())
+        Ok(if self.stopped || self.wire.is_none() { Receive::Due } else { Receive::Waiting })
     }
 
-    fn expose(
+    /// # Safety
+    ///
+    /// The memory must stay, and be lent to nobody, until it is revoked.
+    pub(crate) unsafe fn expose(
         &mut self,
-        region: Region,
+        range: Range,
         access: Access,
         base: Option<u64>,
-    ) -> Result<RemoteBuffer, PostError<Region>> {
-        let error = match (&self.wire, base) {
-            (Some(wire), None) => return self.regions.expose(region, access, &wire.domain),
-            (Some(_), Some(_)) => Error::Unsupported("a choice of tagged offset"),
-            (None, _) => self.refusal(),
-        };
-        Err(PostError { error, memory: region })
+    ) -> Result<RemoteBuffer> {
+        match (&self.wire, base) {
+            // SAFETY: the caller's promise.
+            (Some(wire), None) => unsafe { self.regions.expose(range, access, &wire.domain) },
+            (Some(_), Some(_)) => Err(Error::Unsupported("a choice of tagged offset")),
+            (None, _) => Err(self.refusal()),
+        }
     }
 
-    fn revoke(&mut self, stag: Stag) -> Option<Region> {
+    pub(crate) fn revoke(&mut self, stag: Stag) {
         if self.sends.reads_into(stag) {
             self.fail(Refusal::Sink(AccessError::InvalidStag).into());
         }
         let live = self.wire.as_ref().filter(|_| !matches!(self.phase, Phase::Idle));
-        self.regions.revoke(stag, live.map(|wire| wire.domain.pd.device.driver))
+        self.regions.revoke(stag, live.map(|wire| wire.domain.pd.device.driver));
     }
 
-    fn read_at(&mut self, stag: Stag, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.regions.region(stag).read_at(offset, out)
-    }
-
-    fn write_at(&mut self, stag: Stag, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.regions.region(stag).write_at(offset, bytes)
-    }
-
-    fn watch(&mut self, _: Stag, _: u64) -> Result<()> {
-        Err(Error::Unsupported("watches on memory"))
-    }
-
-    fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
-        self.set_limits(ird, ord)
-    }
-
-    fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         match self.phase {
             Phase::Idle => self.abort(),
             _ => self.closing = true,
         }
     }
 
-    fn abort(&mut self) {
+    pub(crate) fn abort(&mut self) {
         self.fail(Error::Aborted);
     }
 
-    fn handle_event(&mut self, event: &mio::event::Event) {
-        let token = event.token().0;
-        if token & KEY_BITS == DEVICE_KEY {
-            if let Some(error) = self.wire.as_ref().and_then(|wire| wire.domain.pd.device.failure())
-            {
-                self.fail(error);
-            }
-        } else if token & EVENTS_BIT != 0 {
-            self.attention.events = true;
-        } else {
-            self.attention.notified = true;
-        }
-    }
-
-    fn probe(&mut self) -> bool {
-        false
-    }
-
-    fn skim(&mut self, cx: &mut Context<'_>) -> bool {
-        self.poll_only(cx)
-    }
-
-    fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
+    pub(crate) fn handle_timeout(&mut self, now: Instant, io: &mut Io<'_>) {
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             self.expire(now, self.closing);
-            self.flush(cx);
+            self.transmit(io);
         }
     }
 
     #[inline]
-    fn receive(&mut self, cx: &mut Context<'_>) {
+    pub(crate) fn receive(&mut self, events: &Events, cx: &mut Context<'_, '_>) {
+        self.attention.notified |= events.readiness.contains(Readiness::READABLE);
+        self.attention.events |= !events.others.is_empty();
+        if let Some(error) = self.wire.as_ref().and_then(|wire| wire.domain.pd.device.failure()) {
+            self.fail(error);
+        }
         self.attend(cx);
     }
 
     #[inline]
-    fn flush(&mut self, _: &mut Context<'_>) {
+    pub(crate) fn transmit(&mut self, io: &mut Io<'_>) {
         if let (Some(wire), true) = (&self.wire, self.is_open()) {
-            let calls = self.sends.flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into());
-            self.note_calls(calls);
+            match self.sends.flush(&wire.qp, &wire.domain.pd.device, self.startup.ord.into()) {
+                Ok(calls) => {
+                    self.counters.transmits += calls;
+                    io.found_work |= calls > 0;
+                }
+                Err(cause) => self.handle_refused_post(cause),
+            }
         }
     }
 
     #[inline]
-    fn settle(&mut self, cx: &mut Context<'_>) -> Status {
+    pub(crate) fn settle(&mut self, cx: &mut Context<'_, '_>) -> Status {
         if self.closing || self.stopped || self.error.is_some() || self.wire.is_none() {
             self.wind_down(cx);
         }
@@ -331,44 +299,51 @@ impl Link for RnicLink {
                 Some(_) => State::Failed,
                 None => self.phase.state(self.closing),
             },
-            busy: self.wire.is_some() && self.attention.is_busy(),
-            starved: false,
+            next: if self.wire.is_some() { self.attention.next() } else { Next::Event },
             finished: self.wire.is_none(),
             deadline: self.deadline,
         }
     }
 
-    fn error(&self) -> Option<Error> {
+    pub(crate) fn error(&self) -> Option<Error> {
         self.error.clone()
     }
 
-    fn details(&self) -> Details<'_> {
-        Details {
-            local: self.startup.local,
-            peer: self.startup.peer,
-            peer_frame: self.startup.peer_frame.as_ref(),
-            negotiated: self.startup.negotiated(),
-            counters: {
-                let mut counters = self.counters;
-                counters.nudges = self.startup.nudges.into();
-                counters
-            },
-        }
+    pub(crate) fn peer_addr(&self) -> SocketAddr {
+        self.startup.peer
     }
 
-    fn is_offloaded(&self) -> bool {
-        true
+    pub(crate) fn local_addr(&self) -> Option<SocketAddr> {
+        self.startup.local
     }
 
-    fn capabilities(&self) -> Capabilities {
+    pub(crate) fn peer_frame(&self) -> Option<&Frame> {
+        self.startup.peer_frame.as_ref()
+    }
+
+    pub(crate) fn negotiated(&self) -> Option<Negotiated> {
+        self.startup.negotiated()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        let mut counters = self.counters;
+        counters.nudges = self.startup.nudges.into();
+        counters
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
         self.capabilities
     }
 
-    fn surrender(&mut self) -> Belongings {
-        self.wire = None;
+    /// Empties an idle link that a TCP one is about to replace.
+    pub(crate) fn surrender(&mut self, io: &Io<'_>) -> Surrendered {
+        if let Some(wire) = self.wire.take() {
+            io.registration.unwatch(&wire.qp.cq);
+            io.registration.unwatch(&wire.qp.id);
+        }
         // SAFETY: the queue pair went with the wire.
         let (work, receives) =
             unsafe { (self.sends.drain().collect(), self.receives.drain().collect()) };
-        Belongings { work, receives, regions: self.regions.drain() }
+        Surrendered { work, receives, regions: self.regions.drain() }
     }
 }

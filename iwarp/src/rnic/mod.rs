@@ -5,10 +5,12 @@
 mod acceptor;
 mod choice;
 mod cm;
+mod context;
 mod device;
 mod domain;
 mod driver;
 mod ending;
+mod events;
 mod failure;
 mod ffi;
 mod inventory;
@@ -24,7 +26,8 @@ mod verbs;
 
 pub(crate) use acceptor::{Acceptor, Request};
 pub(crate) use choice::{dial, listen};
-pub(crate) use device::is_device_failure;
+pub(crate) use context::Context;
 pub use inventory::{Device, DeviceKind, Limits, devices};
+pub(crate) use link::RnicLink;
 pub(crate) use receives::SharedReceives;
 pub(crate) use startup::check_step;

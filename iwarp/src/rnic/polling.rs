@@ -1,7 +1,9 @@
 //! When an offloaded connection's completion queue is polled or armed, and what its completions do.
 
+use iwarp_engine::{Next, Turn};
+
 use super::{failure, ffi::*, link::RnicLink, startup::Phase, tag::Tag, verbs::POLL_BATCH};
-use crate::{Error, link::Context};
+use crate::{Error, rnic::Context};
 
 #[derive(Default)]
 pub(super) struct Attention {
@@ -14,6 +16,8 @@ pub(super) struct Attention {
     /// The last poll left completions behind.
     more: bool,
     empty_polls: u32,
+    /// The application was spinning in the last run.
+    spinning: bool,
 }
 
 /// The most completions in one turn.
@@ -23,25 +27,29 @@ const POLL_LIMIT: usize = 128;
 const PATIENCE: u32 = 1 << 14;
 
 impl Attention {
-    /// Whether the link needs a turn that no event will prompt.
     #[inline]
-    pub(super) fn is_busy(&self) -> bool {
-        self.events || self.more || !self.armed
+    pub(super) fn next(&self) -> Next {
+        match self.armed {
+            false if self.spinning => Next::Poll,
+            true if !self.events && !self.more => Next::Event,
+            _ => Next::Turn,
+        }
     }
 }
 
 impl RnicLink {
     /// Takes events and completions, and arms the queue unless the application is spinning.
     #[inline]
-    pub(super) fn attend(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn attend(&mut self, cx: &mut Context<'_, '_>) {
         let (Some(wire), attention) = (&self.wire, &mut self.attention) else {
             return;
         };
         if std::mem::take(&mut attention.notified) && wire.qp.cq.take_event() {
             attention.armed = false;
         }
+        attention.spinning = matches!(cx.io().turn, Turn::Spinning(_));
         // Arming comes before the poll, so that no completion falls between the two.
-        if !attention.armed && (!cx.io.spinning || attention.empty_polls > PATIENCE) {
+        if !attention.armed && (!attention.spinning || attention.empty_polls > PATIENCE) {
             attention.armed = true;
             if let Err(cause) = wire.qp.cq.arm() {
                 self.fail(Error::io("arming the device's completion queue", cause));
@@ -53,22 +61,9 @@ impl RnicLink {
         }
     }
 
-    /// Takes completions if nothing else is due. Gives whether nothing is afterwards.
-    #[inline]
-    pub(super) fn poll_only(&mut self, cx: &mut Context<'_>) -> bool {
-        let Attention { events, notified, armed, empty_polls, .. } = self.attention;
-        let must_arm = !armed && empty_polls > PATIENCE;
-        if events || notified || must_arm || self.closing || !self.is_open() {
-            return self.wire.is_none();
-        }
-        self.poll(cx);
-        // Unarmed, the link is busy already. Armed, it must become so for what the poll left.
-        self.is_open() && self.sends.waiting() == 0 && !(armed && self.attention.more)
-    }
-
     /// Takes a bounded number of completions. Gives how many.
     #[inline(always)]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> usize {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_, '_>) -> usize {
         let (mut taken, mut more) = (0, true);
         while more
             && taken < POLL_LIMIT
@@ -93,7 +88,7 @@ impl RnicLink {
     }
 
     #[inline(always)]
-    fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
+    fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_, '_>) {
         let tag = Tag::from(done.wr_id);
         if done.status != IBV_WC_SUCCESS {
             return self.complete_badly(tag, done);

@@ -3,19 +3,21 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use iwarp_engine::rdmap::ddp::Source;
 use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{
     device::Rnic,
-    domain::{Domain, Pieces, copy_back, starved},
+    domain::{Domain, Pieces, copy_back, short_of_locked_memory},
     ffi::*,
     link::Wire,
     tag::Tag,
     verbs::Srq,
 };
 use crate::{
-    Buffer, Error, Kind, Memory, Outcome, PostError, Received, Result, Stag, link::Context,
+    Buffer, Error, Kind, Memory, Outcome, PostError, Received, Result, Stag, memory::Posted,
+    rnic::Context,
 };
 
 /// The receives of one connection, oldest first.
@@ -36,7 +38,7 @@ struct Shared {
 
 struct Receive {
     id: u64,
-    memory: Memory,
+    memory: Posted,
     /// What the device fills, if not `memory`.
     stand_in: Option<Buffer>,
 }
@@ -57,7 +59,7 @@ impl Receives {
         wire: Option<&mut Wire>,
     ) -> Result<std::io::Result<()>, PostError> {
         let Some(wire) = wire else {
-            self.0.push_back(Receive { id, memory, stand_in: None });
+            self.0.push_back(Receive { id, memory: memory.into(), stand_in: None });
             return Ok(Ok(()));
         };
         let mut pieces = Pieces::default();
@@ -70,11 +72,11 @@ impl Receives {
 
     /// The room in the receive that is next to be filled.
     pub(super) fn next_capacity(&self) -> usize {
-        self.0.front().map_or(0, |receive| receive.memory.len())
+        self.0.front().map_or(0, |receive| receive.memory.size())
     }
 
     #[inline]
-    pub(super) fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
+    pub(super) fn complete(&mut self, done: &ibv_wc, cx: &mut Context<'_, '_>) {
         if let Some(receive) = self.0.front_mut() {
             receive.deliver(done, cx);
             self.0.pop_front();
@@ -87,7 +89,7 @@ impl Receives {
     ///
     /// The queue pair must have gone.
     pub(super) unsafe fn drain(&mut self) -> impl Iterator<Item = (u64, Memory)> {
-        self.0.drain(..).map(|receive| (receive.id, receive.memory))
+        self.0.drain(..).map(|receive| (receive.id, receive.memory.into_memory()))
     }
 }
 
@@ -95,7 +97,7 @@ impl SharedReceives {
     pub(super) fn new(device: &Arc<Rnic>, depth: usize) -> Result<Self> {
         let domain = Domain::new(device)?;
         let srq = Srq::new(&domain.pd, depth)
-            .map_err(|cause| starved("creating a shared receive queue", cause))?;
+            .map_err(|cause| short_of_locked_memory("creating a shared receive queue", cause))?;
         Ok(Self(Arc::new(Mutex::new(Shared { srq, domain, posted: Slab::new(), depth }))))
     }
 
@@ -119,7 +121,7 @@ impl SharedReceives {
         };
         let Shared { srq, posted, .. } = shared.into_inner();
         drop(Arc::into_inner(srq).expect("a connection destroys its queue pair before it lets go"));
-        posted.into_iter().map(|(_, receive)| (receive.id, receive.memory)).collect()
+        posted.into_iter().map(|(_, receive)| (receive.id, receive.memory.into_memory())).collect()
     }
 
     /// The device's queue, and its depth.
@@ -129,11 +131,11 @@ impl SharedReceives {
     }
 
     pub(super) fn capacity(&self, key: usize) -> usize {
-        self.0.lock().posted.get(key).map_or(0, |receive| receive.memory.len())
+        self.0.lock().posted.get(key).map_or(0, |receive| receive.memory.size())
     }
 
     #[inline]
-    pub(super) fn complete(&self, key: usize, done: &ibv_wc, cx: &mut Context<'_>) {
+    pub(super) fn complete(&self, key: usize, done: &ibv_wc, cx: &mut Context<'_, '_>) {
         let receive = self.0.lock().posted.try_remove(key);
         if let Some(mut receive) = receive {
             receive.deliver(done, cx);
@@ -143,7 +145,7 @@ impl SharedReceives {
     /// Takes out a receive that a failing connection had begun to use.
     pub(super) fn take(&self, key: usize) -> Option<(u64, Memory)> {
         let receive = self.0.lock().posted.try_remove(key)?;
-        Some((receive.id, receive.memory))
+        Some((receive.id, receive.memory.into_memory()))
     }
 }
 
@@ -160,7 +162,7 @@ impl Shared {
             }
             Err(cause) => Err(PostError {
                 error: Error::io("posting a shared receive", cause),
-                memory: receive.memory,
+                memory: receive.memory.into_memory(),
             }),
         }
     }
@@ -175,19 +177,19 @@ impl Receive {
         pieces: &mut Pieces,
     ) -> Result<Self, PostError> {
         match domain.receive(&memory, pieces) {
-            Ok(()) => Ok(Self { id, memory, stand_in: pieces.stand_in.take() }),
+            Ok(()) => Ok(Self { id, memory: memory.into(), stand_in: pieces.stand_in.take() }),
             Err(error) => Err(PostError { error, memory }),
         }
     }
 
     #[inline(always)]
-    fn deliver(&mut self, done: &ibv_wc, cx: &mut Context<'_>) {
+    fn deliver(&mut self, done: &ibv_wc, cx: &mut Context<'_, '_>) {
         let value = |flag| (done.wc_flags & flag != 0).then_some(done.imm_or_rkey);
         let immediate = value(IBV_WC_WITH_IMM).map(|data| u32::from_be(data).into());
         // With Immediate Data, the length is that of the Write before it.
         let len = match immediate {
             Some(_) => 0,
-            None => self.memory.len().min(done.byte_len as usize),
+            None => self.memory.size().min(done.byte_len as usize),
         };
         copy_back(self.stand_in.as_ref(), &mut self.memory, len);
         let received = Received {

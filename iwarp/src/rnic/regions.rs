@@ -6,7 +6,7 @@ use std::{
     io,
 };
 
-use iwarp_rdmap::{
+use iwarp_engine::rdmap::{
     ddp::{self, AccessError},
     wire::Address,
 };
@@ -19,17 +19,17 @@ use super::{
     sends::{flag, require},
     verbs::Mr,
 };
-use crate::{Access, Buffer, Error, PostError, RemoteBuffer, Result, Stag, memory::Region};
+use crate::{Access, Buffer, Error, RemoteBuffer, Result, Stag, memory::Range};
 
 #[derive(Default)]
 pub(super) struct Regions(FxHashMap<Stag, Entry>);
 
 struct Entry {
-    /// Absent once the connection is over. Dropped before the memory.
+    /// Absent once the connection is over.
     registration: Option<Mr>,
     /// What an empty region registers, since a registration cannot be empty.
     _filler: Option<Buffer>,
-    region: Region,
+    range: Range,
     remote: RemoteBuffer,
     access: Access,
 }
@@ -38,53 +38,45 @@ const MEMBARRIER_CMD_QUERY: c_int = 0;
 const MEMBARRIER_CMD_GLOBAL: c_int = 1;
 
 impl Regions {
-    pub(super) fn expose(
+    /// # Safety
+    ///
+    /// The memory must stay, and be lent to nobody, until it is revoked.
+    pub(super) unsafe fn expose(
         &mut self,
-        region: Region,
+        range: Range,
         access: Access,
         domain: &Domain,
-    ) -> Result<RemoteBuffer, PostError<Region>> {
-        let len = region.bytes().len();
+    ) -> Result<RemoteBuffer> {
+        let len = range.bytes.len();
         let filler = (len == 0).then(|| Buffer::zeroed(1));
-        let bytes = filler.as_ref().map_or(region.bytes(), |it| it.span().bytes());
+        let bytes = filler.as_ref().map_or(range.bytes, |it| it.span().bytes());
         let rights = flag(access.contains(Access::READ), IBV_ACCESS_REMOTE_READ)
             | flag(access.contains(Access::WRITE), IBV_ACCESS_REMOTE_WRITE)
             | flag(access.contains(Access::ATOMIC), IBV_ACCESS_REMOTE_ATOMIC)
             | flag(is_writable(access), IBV_ACCESS_LOCAL_WRITE);
         let atomics = domain.pd.device.capabilities.atomics || !access.contains(Access::ATOMIC);
-        // SAFETY: the entry holds the region for longer than the registration, and never lends it.
-        let registration = match require(atomics, "atomics")
-            .and_then(|()| check_revocable(domain.pd.device.driver, access))
-            .and_then(|()| unsafe { domain.register(bytes, rights) })
-        {
-            Ok(registration) => registration,
-            Err(error) => {
-                return Err(PostError { error, memory: region });
-            }
-        };
+        require(atomics, "atomics")?;
+        check_revocable(domain.pd.device.driver, access)?;
+        // SAFETY: the caller's promise.
+        let registration = unsafe { domain.register(bytes, rights) }?;
         let remote = RemoteBuffer {
             stag: Stag(registration.rkey),
             offset: bytes.addr().get() as u64,
             len: len as u64,
         };
         let entry =
-            Entry { registration: Some(registration), _filler: filler, region, remote, access };
+            Entry { registration: Some(registration), _filler: filler, range, remote, access };
         self.0.insert(remote.stag, entry);
         Ok(remote)
     }
 
-    /// Ends the device's access to a region, and gives it back.
-    pub(super) fn revoke(&mut self, stag: Stag, driver: Option<Driver>) -> Option<Region> {
-        let mut entry = self.0.remove(&stag)?;
+    /// Ends the device's access to a region.
+    pub(super) fn revoke(&mut self, stag: Stag, driver: Option<Driver>) {
+        let Some(mut entry) = self.0.remove(&stag) else { return };
         entry.registration = None;
         if driver.is_some_and(|driver| outlasts_deregistration(driver, entry.access)) {
             await_softirqs();
         }
-        Some(entry.region)
-    }
-
-    pub(super) fn region(&mut self, stag: Stag) -> &mut Region {
-        &mut self.0.get_mut(&stag).expect("a region outlives its handle").region
     }
 
     /// Where a Read of `len` bytes into an exposed region goes.
@@ -104,9 +96,9 @@ impl Regions {
         self.0.values_mut().for_each(|entry| entry.registration = None);
     }
 
-    pub(super) fn drain(&mut self) -> Vec<(RemoteBuffer, Region, Access)> {
+    pub(super) fn drain(&mut self) -> Vec<(RemoteBuffer, Range, Access)> {
         self.deregister();
-        self.0.drain().map(|(_, it)| (it.remote, it.region, it.access)).collect()
+        self.0.drain().map(|(_, it)| (it.remote, it.range, it.access)).collect()
     }
 }
 

@@ -7,7 +7,7 @@
 use std::{collections::VecDeque, io, ptr::NonNull};
 
 use arrayvec::ArrayVec;
-use iwarp_rdmap::{self as rdmap, Operation, wire::Address};
+use iwarp_engine::rdmap::{self, Operation, ddp::Source, wire::Address};
 
 use super::{
     device::Rnic,
@@ -20,15 +20,14 @@ use super::{
     verbs::Qp,
 };
 use crate::{
-    Atomic, Error, Kind, Memory, Outcome, PostError, Refusal, RemoteBuffer, Result, Stag,
-    link::Context,
+    Atomic, Error, Kind, Outcome, PostError, Refusal, RemoteBuffer, Result, Stag, memory::Posted,
+    rnic::Context,
 };
 
 pub(super) struct Sends {
-    /// By sequence number, oldest first, but for entries that went straight to the device and need
-    /// nothing kept. It comes first, so that it goes before the memory that it may have registered.
+    /// By sequence number, oldest first. It comes first, so that it goes before the memory that it may have registered.
     pieces: VecDeque<(u64, Pieces)>,
-    entries: VecDeque<rdmap::Work<Memory>>,
+    entries: VecDeque<rdmap::Work<Posted>>,
     progress: Progress,
 }
 
@@ -79,30 +78,20 @@ impl Sends {
         operations.any(|it| matches!(it, Operation::ReadInto { sink, .. } if sink.stag == stag))
     }
 
-    /// Registers what `work` needs, and queues it. With an `ord` to keep, it goes to the device at once
-    /// if nothing holds it back, and the result is then the device's answer.
+    /// Registers what `work` needs, and queues it.
     #[inline(always)]
     pub(super) fn push(
         &mut self,
-        work: rdmap::Work<Memory>,
+        work: rdmap::Work<Posted>,
         (wire, regions): (&mut Wire, &Regions),
-        ord: Option<usize>,
-    ) -> Result<Option<io::Result<()>>, PostError> {
+    ) -> Result<(), PostError<Posted>> {
         let mut pieces = Pieces::default();
         if let Err(error) = locate(&work, wire, regions, &mut pieces) {
             return Err(PostError { error, memory: work.buffer });
         }
-        let mut answer = None;
-        if ord.is_some_and(|ord| self.waiting() == 0 && self.progress.admits(&work, ord)) {
-            let mut list = [self.progress.issue(&work, &pieces, true)];
-            // SAFETY: as in `flush`. The bytes stay where they are when their owner moves.
-            answer = Some(unsafe { wire.qp.post_sends(&mut list) });
-        }
-        if answer.is_none() || pieces.holds_memory() {
-            self.pieces.push_back((self.progress.first + self.entries.len() as u64, pieces));
-        }
+        self.pieces.push_back((self.progress.first + self.entries.len() as u64, pieces));
         self.entries.push_back(work);
-        Ok(answer)
+        Ok(())
     }
 
     /// Gives the device all that may go. Gives the number of calls that took.
@@ -160,7 +149,7 @@ impl Sends {
 
     /// Notes the success of `sequence`, and hands over what is then done. Gives how many that is.
     #[inline(always)]
-    pub(super) fn complete(&mut self, sequence: u64, cx: &mut Context<'_>) -> u64 {
+    pub(super) fn complete(&mut self, sequence: u64, cx: &mut Context<'_, '_>) -> u64 {
         let progress = &mut self.progress;
         // An earlier entry may have left on the word of a later one.
         let work =
@@ -177,7 +166,7 @@ impl Sends {
             let (kind, mut fetched) = (work.operation.kind(), None);
             if let Some((_, pieces)) = self.pieces.pop_front_if(|(of, _)| *of == progress.first) {
                 fetched = (kind == Kind::Atomic).then(|| pieces.fetched());
-                let placed = if kind == Kind::Read { work.buffer.len() } else { 0 };
+                let placed = if kind == Kind::Read { work.buffer.size() } else { 0 };
                 pieces.finish(&mut work.buffer, placed);
             }
             let result = || Ok(fetched.map_or(Outcome::Done, Outcome::Fetched));
@@ -195,7 +184,7 @@ impl Sends {
     /// # Safety
     ///
     /// The queue pair must have gone.
-    pub(super) unsafe fn drain(&mut self) -> impl Iterator<Item = rdmap::Work<Memory>> {
+    pub(super) unsafe fn drain(&mut self) -> impl Iterator<Item = rdmap::Work<Posted>> {
         self.progress.posted = 0;
         self.pieces.clear();
         self.entries.drain(..)
@@ -205,13 +194,13 @@ impl Sends {
 impl Progress {
     /// Whether the device may be given `work` next.
     #[inline]
-    fn admits(&self, work: &rdmap::Work<Memory>, ord: usize) -> bool {
+    fn admits(&self, work: &rdmap::Work<Posted>, ord: usize) -> bool {
         self.room > 0 && !work.must_wait(self.requests, ord)
     }
 
     /// The request for `work`, which is the next to go. With `signal`, it completes whatever `work` says.
     #[inline(always)]
-    fn issue(&mut self, work: &rdmap::Work<Memory>, pieces: &Pieces, signal: bool) -> ibv_send_wr {
+    fn issue(&mut self, work: &rdmap::Work<Posted>, pieces: &Pieces, signal: bool) -> ibv_send_wr {
         let request = work.operation.is_request();
         let mut raw = encode(&work.operation, pieces);
         raw.wr_id = Tag::Send(self.first + self.posted as u64).into();
@@ -225,7 +214,7 @@ impl Progress {
 
     /// Whether the device is done with `work`, which is the first entry.
     #[inline]
-    fn is_over(&self, work: &rdmap::Work<Memory>) -> bool {
+    fn is_over(&self, work: &rdmap::Work<Posted>) -> bool {
         self.first < if work.operation.is_request() { self.answered } else { self.sent }
     }
 }
@@ -233,7 +222,7 @@ impl Progress {
 /// Checks `work`, and lists where its bytes are.
 #[inline(always)]
 fn locate(
-    work: &rdmap::Work<Memory>,
+    work: &rdmap::Work<Posted>,
     wire: &mut Wire,
     regions: &Regions,
     out: &mut Pieces,
@@ -241,7 +230,7 @@ fn locate(
     let (memory, domain) = (&work.buffer, &mut wire.domain);
     let len = match work.operation {
         Operation::ReadInto { len, .. } => len,
-        _ => u32::try_from(memory.len()).map_err(|_| Refusal::TooLong)?,
+        _ => u32::try_from(memory.size()).map_err(|_| Refusal::TooLong)?,
     };
     require(len <= domain.pd.device.driver.max_len(), "messages of 2 GiB or more")?;
     let fits = |remote: Address| remote.offset.checked_add(len.into()).ok_or(Refusal::Wrap);
@@ -287,12 +276,12 @@ fn locate(
 /// A short payload is copied by the post and needs no registration.
 #[inline(always)]
 fn payload(
-    memory: &Memory,
+    memory: &Posted,
     domain: &mut Domain,
     max_inline: usize,
     out: &mut Pieces,
 ) -> Result<()> {
-    match memory.as_slice() {
+    match memory.contiguous(0..memory.size()) {
         Some(bytes) if (1..=max_inline).contains(&bytes.len()) => {
             out.push(piece(NonNull::from(bytes), 0));
             out.inline = true;

@@ -8,7 +8,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use iwarp_rdmap::mpa::FrameKind;
+use iwarp_engine::{
+    Step,
+    rdmap::{AfterReply, mpa::FrameKind},
+};
 
 use super::{
     cm::{Event, Terms},
@@ -22,12 +25,11 @@ use super::{
 };
 use crate::{
     Config, Enhanced, Error, Frame, Framing, Negotiated, Nudge, Reason, Refusal, Rejection, Result,
-    Revision, RtrSet, State, Wait,
-    link::{Context, Step},
+    Revision, RtrSet, State, Wait, rnic::Context,
 };
 
 /// What every driver can send and take, beside the four bytes of revision 2.
-pub(super) const MAX_PRIVATE_DATA: usize = iwarp_rdmap::mpa::PORTABLE_PRIVATE_DATA;
+pub(super) const MAX_PRIVATE_DATA: usize = iwarp_engine::rdmap::mpa::PORTABLE_PRIVATE_DATA;
 
 /// siw neither holds a responder's FPDUs nor shows it the initiator's first, unless that is a Send.
 /// A siw initiator fails if an FPDU comes before it has read the Reply, which it has long done by
@@ -104,7 +106,7 @@ impl Startup {
             Role::Initiator(peer) => (peer, None),
             Role::Responder(peer, request) => (peer, Some(request)),
         };
-        let (protocol, limits) = (&config.protocol, (device.limits.ird, device.limits.ord));
+        let (protocol, limits) = (&config.engine.protocol, (device.limits.ird, device.limits.ord));
         let mut startup = Self {
             peer,
             local,
@@ -149,22 +151,22 @@ impl Startup {
 }
 
 impl RnicLink {
-    pub(super) fn begin(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
+    pub(super) fn begin(&mut self, step: Step<'_>, cx: &mut Context<'_, '_>) -> Result<()> {
         let (Some(wire), Phase::Idle, startup) = (&mut self.wire, &self.phase, &mut self.startup)
         else {
             return Err(Refusal::Stage.into());
         };
         check_step(step).map_err(Error::NoOffload)?;
-        self.deadline = Some(cx.io.now() + startup.timeout);
+        self.deadline = Some(cx.io().now() + startup.timeout);
         match step {
             Step::Confirm => {}
-            Step::Connect { private_data, .. } => {
+            Step::Connect(private_data, _) => {
                 self.phase = Phase::Resolving(Bytes::copy_from_slice(private_data));
                 if let Err(cause) = wire.qp.id.resolve_address(startup.peer, RESOLVE_STEP) {
                     self.fail(self.unreachable(cause));
                 }
             }
-            Step::Accept { private_data } => {
+            Step::Accept(private_data, _) => {
                 let terms = startup.terms(Bytes::copy_from_slice(private_data), startup.ord);
                 if let Err(cause) = wire.qp.id.accept(&terms) {
                     self.fail(lost(self.startup.peer, cause));
@@ -175,14 +177,14 @@ impl RnicLink {
                 self.take_events(cx);
                 // Established at once, so siw has not waited for an RTR.
                 if siw && matches!(self.phase, Phase::Open) {
-                    (self.phase, self.deadline) = (Phase::Held, Some(cx.io.now() + GRACE));
+                    (self.phase, self.deadline) = (Phase::Held, Some(cx.io().now() + GRACE));
                 }
             }
         }
         Ok(())
     }
 
-    pub(super) fn take_events(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn take_events(&mut self, cx: &mut Context<'_, '_>) {
         while let Some(wire) = &mut self.wire {
             match wire.qp.id.next_event() {
                 Ok(Some(event)) => self.handle(event, cx),
@@ -224,7 +226,7 @@ impl RnicLink {
         }
     }
 
-    pub(super) fn set_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
+    pub(crate) fn set_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
         let startup = &mut self.startup;
         match self.phase {
             Phase::Idle => startup.ird = ird.min(startup.limits.0),
@@ -235,7 +237,7 @@ impl RnicLink {
         Ok(())
     }
 
-    fn handle(&mut self, event: Event, cx: &mut Context<'_>) {
+    fn handle(&mut self, event: Event, cx: &mut Context<'_, '_>) {
         let Some(wire) = &mut self.wire else { return };
         let (device, startup) = (wire.domain.pd.device.clone(), &mut self.startup);
         let timed_out = event.cause.as_ref().is_some_and(|e| e.kind() == io::ErrorKind::TimedOut);
@@ -272,7 +274,7 @@ impl RnicLink {
                 startup.peer_frame = Some(frame(&device, FrameKind::Reply, event.terms));
                 (startup.local, startup.settled) = (wire.qp.id.local_addr(), true);
                 startup.heed_peer();
-                return self.handle_reply(&device, cx.io.now());
+                return self.handle_reply(&device, cx.io().now());
             }
             (RDMA_CM_EVENT_REJECTED, _) => {
                 let reply = Frame {
@@ -281,7 +283,7 @@ impl RnicLink {
                     ..frame(&device, FrameKind::Reply, event.terms)
                 };
                 startup.peer_frame = Some(reply.clone());
-                Some(Error::Rejected(Arc::new(Rejection { reply, stream: None.into() })))
+                Some(Error::Rejected(Arc::new(Rejection::new(reply, None))))
             }
             (
                 RDMA_CM_EVENT_ADDR_ERROR
@@ -342,10 +344,10 @@ impl RnicLink {
 /// Checks that a device can take `step`.
 pub(crate) fn check_step(step: Step<'_>) -> Result<(), Reason> {
     match step {
-        Step::Connect { pause: true, .. } | Step::Confirm => {
+        Step::Connect(_, AfterReply::Pause) | Step::Confirm => {
             Err(Reason::Setting("a pause after the Reply"))
         }
-        Step::Connect { private_data, .. } | Step::Accept { private_data } => {
+        Step::Connect(private_data, _) | Step::Accept(private_data, _) => {
             check_private_data(private_data)
         }
     }

@@ -212,7 +212,7 @@ fn a_send_waits_for_a_late_receive_and_so_does_all_behind_it() {
     end.send([&send(1, b"a"), &write(region, 1), &send(2, b"b")]);
     for id in [1, 2] {
         end.wait(SECOND - MS);
-        assert!(!end.conn.wants_input() && end.conn.is_starved());
+        assert!(!end.conn.wants_input() && end.conn.awaits_receive());
         assert_eq!(
             (end.memory(region)[0], end.conn.counters().receiver_not_ready),
             (id - 1, id.into())

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use iwarp_rdmap::{BatchLimits, Rest, Scratch, Stream, Taken, ddp::Table};
 use iwarp_rdmap::{
     Connection, Error, ReceiveSource,
     ddp::{Access, AccessError, Sink, Source},
@@ -294,28 +295,33 @@ fn shared_receives_are_taken_one_for_each_message_that_needs_one() {
 }
 
 #[test]
-fn batches_are_long_only_while_tcp_keeps_up() {
+fn a_write_ends_at_its_limit_and_says_what_follows() {
     const KIB: usize = 1024;
     let mut end = established(Config::default());
     end.conn.set_emss(32 * KIB);
-    end.post(1, Operation::Write(REMOTE), vec![0; 12 * KIB * KIB]);
-    // Each offer in whole units of 256 KiB, and whether more was said to follow.
-    let mut scratch = iwarp_rdmap::Scratch::default();
-    let mut offer = |room: usize| {
-        let mut offered = (0, false);
-        end.conn.poll_transmit(&mut scratch, |slices, more| {
-            let len: usize = slices.iter().map(|slice| slice.len()).sum();
-            offered = (len / (256 * KIB), more);
-            len.min(room)
-        });
-        offered
+    end.post(1, Operation::Write(REMOTE), vec![0; 2 * KIB * KIB]);
+    let (mut scratch, mut table) = (Scratch::default(), Table::<Vec<u8>>::new([0; 16]));
+    // Each offer in whole units of 256 KiB.
+    let mut offer = |total: usize, room: usize| {
+        let (limits, mut offered) =
+            (BatchLimits { total: total * 256 * KIB, copied: KIB * KIB }, None);
+        let taken = Stream::poll_transmit(
+            &mut end.conn,
+            limits,
+            &mut scratch,
+            &mut table,
+            |slices, rest| {
+                let len: usize = slices.iter().map(|slice| slice.len()).sum();
+                offered = Some((len / (256 * KIB), rest));
+                len.min(room)
+            },
+        );
+        (offered.unwrap(), taken)
     };
-    assert_eq!([(); 32].map(|()| offer(usize::MAX)), [(1, true); 32]);
-    assert_eq!(offer(usize::MAX), (4, true));
-    assert_eq!(offer(1), (4, true));
-    // What TCP left, and then short batches to the end.
-    assert_eq!(offer(usize::MAX), (3, true));
-    assert_eq!([(); 8].map(|()| offer(usize::MAX)), [(1, true); 8]);
-    assert_eq!(offer(usize::MAX), (0, false));
+    assert_eq!(offer(1, usize::MAX), ((1, Rest::Ready), Taken::All));
+    assert_eq!(offer(4, 1), ((4, Rest::Ready), Taken::Part));
+    // What TCP left goes whole, whatever the limit.
+    assert_eq!(offer(1, usize::MAX), ((3, Rest::Ready), Taken::All));
+    assert_eq!(offer(4, usize::MAX), ((3, Rest::Nothing), Taken::All));
     assert!(!end.conn.wants_transmit());
 }

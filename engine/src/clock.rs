@@ -1,0 +1,16 @@
+//! Time for a simulation.
+
+use std::time::Instant;
+
+/// Time and chance for a simulated queue.
+pub trait Clock: Send + Sync {
+    /// The present.
+    fn now(&self) -> Instant;
+
+    /// Called in place of sleeping, with nothing locked. It should let something happen, or else move
+    /// the time on, but not beyond `until`.
+    fn idle(&self, until: Option<Instant>);
+
+    /// The key for a new connection's STags.
+    fn key(&self) -> [u8; 16];
+}

@@ -1,0 +1,21 @@
+//! Shards: what turns events, deadlines and posts into runs of a task, and on which thread.
+
+mod driver;
+mod handle;
+mod poller;
+mod pool;
+mod runtime;
+mod schedule;
+mod sleeper;
+mod task;
+#[cfg(feature = "tokio")]
+mod tokio;
+mod worker;
+
+pub(crate) use self::driver::Urgency;
+pub use self::{
+    driver::Caller,
+    handle::{EventLoop, Registration, Shard},
+    poller::Interest,
+    task::{Events, Next, Ran, Readiness, Task, Turn},
+};

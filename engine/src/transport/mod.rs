@@ -1,0 +1,8 @@
+//! The byte stream under a link: TCP, or a simulation of it.
+
+mod info;
+mod options;
+mod stream;
+
+pub use self::stream::{ByteStream, Reclaimed, Transport};
+pub(crate) use self::{options::open, stream::Input};

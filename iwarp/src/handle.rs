@@ -1,0 +1,81 @@
+//! The application's hold on one connection's queue pair.
+
+use std::time::Duration;
+
+use iwarp_engine::{Locked, QueuePair, Queues};
+
+use crate::{
+    completion::ConnectionId,
+    error::{Error, Result},
+    link::{Carrier, Link, Milestone},
+    queue::CompletionQueue,
+    report::Context,
+};
+
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pair: QueuePair<Link>,
+    /// A queue with no thread drives its connections only while it has a handle.
+    queue: CompletionQueue,
+}
+
+impl Handle {
+    pub(crate) fn new(
+        queue: &CompletionQueue,
+        carrier: Carrier,
+        shares_receives: bool,
+    ) -> Result<(Self, ConnectionId)> {
+        queue.0.waiting.check()?;
+        let (id, entries) = (ConnectionId::next(), &queue.0.entries);
+        let link = Link::new(carrier, id, queue.0.held.clone(), shares_receives);
+        let queues = Queues { send: entries.clone(), receive: entries.clone() };
+        Ok((
+            Self {
+                pair: QueuePair::new(&queue.0.waiting.shard, queues, link),
+                queue: queue.clone(),
+            },
+            id,
+        ))
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Locked<'_, Link>> {
+        self.pair.lock().ok_or(Error::Forked)
+    }
+
+    /// For calls that may make work or complete some.
+    #[inline]
+    pub(crate) fn change<T>(&self, f: impl FnOnce(&mut Link, &mut Context<'_>) -> T) -> Result<T> {
+        Ok(self.lock()?.change(f))
+    }
+
+    pub(crate) fn queue(&self) -> &CompletionQueue {
+        &self.queue
+    }
+
+    /// `None` means that `timeout` passed.
+    pub(crate) fn wait_for(
+        &self,
+        milestone: Milestone,
+        timeout: Option<Duration>,
+    ) -> Option<Result<()>> {
+        let reached =
+            self.queue.0.waiting.wait(self.pair.on_change(), timeout, || self.reached(milestone));
+        reached.unwrap_or_else(|error| Some(Err(error)))
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
+        self.queue.0.waiting.wait_async(self.pair.on_change(), || self.reached(milestone)).await?
+    }
+
+    /// In a forked child, closes its copy of the socket. A device's objects are the parent's to destroy.
+    pub(crate) fn disown(&self) {
+        self.pair.disown(|link| !link.is_offloaded());
+    }
+
+    fn reached(&self, milestone: Milestone) -> Option<Result<()>> {
+        let locked = self.pair.lock()?;
+        locked.reached(milestone, locked.status())
+    }
+}

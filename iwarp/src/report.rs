@@ -1,0 +1,92 @@
+//! Turning what a back end has finished into completions.
+
+use std::mem;
+
+use iwarp_engine::{self as engine, Queue, rdmap::Kind};
+
+use crate::{
+    completion::{Completion, ConnectionId, Outcome},
+    error::Result,
+    memory::{Memory, Posted},
+};
+
+pub(crate) type Context<'a> = engine::Context<'a, Completion, Memory>;
+pub(crate) type Completions<'a> = engine::Completions<'a, Completion, Memory>;
+
+/// Makes one connection's completions, and keeps its copies of borrowed payloads for reuse.
+pub(crate) struct Reporter {
+    pub(crate) id: ConnectionId,
+    /// A receive has taken a message.
+    pub(crate) has_delivered: bool,
+    spares: Vec<Vec<u8>>,
+}
+
+impl Reporter {
+    pub(crate) fn new(id: ConnectionId) -> Self {
+        Self { id, has_delivered: false, spares: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Posted {
+        let mut copy = self.spares.pop().unwrap_or_default();
+        copy.clear();
+        copy.extend_from_slice(bytes);
+        Posted::Copied(copy)
+    }
+
+    /// Ends an operation, and takes its memory. All are `reported` but the successes of unsignalled work.
+    #[inline(always)]
+    pub(crate) fn complete(
+        &mut self,
+        out: &mut Completions<'_>,
+        (id, kind, reported): (u64, Kind, bool),
+        posted: &mut Posted,
+        result: impl FnOnce() -> Result<Outcome>,
+    ) {
+        if let Posted::Copied(copy) = posted {
+            self.spares.push(mem::take(copy));
+            *posted = Posted::default();
+        }
+        let Posted::Owned(memory) = posted else { return };
+        if !reported {
+            // A pool's buffer must be back before any later completion can be seen.
+            return if !memory.is_pooled() {
+                out.release(mem::take(memory))
+            } else {
+                *memory = Memory::None
+            };
+        }
+        out.push_with(
+            Queue::Send,
+            Completion::BLANK,
+            #[inline(always)]
+            |slot| {
+                (slot.id, slot.connection, slot.kind) = (id, self.id, kind);
+                // What is replaced owns nothing, which the compiler cannot always see.
+                mem::forget(mem::replace(&mut slot.result, result()));
+                mem::forget(mem::replace(&mut slot.memory, mem::take(memory)));
+                if kind == Kind::Receive {
+                    let received = slot.received();
+                    self.has_delivered |= received.is_some();
+                    slot.memory.set_len(received.map_or(0, |it| it.len as usize));
+                }
+            },
+        );
+    }
+
+    /// Completes an operation that did not run, or a watch.
+    #[cold]
+    pub(crate) fn give_back(
+        &mut self,
+        cx: &mut Context<'_>,
+        (id, kind): (u64, Kind),
+        mut posted: Posted,
+        result: Result<Outcome>,
+    ) {
+        cx.complete(|out| self.complete(out, (id, kind, true), &mut posted, || result));
+    }
+
+    pub(crate) fn trim(&mut self) {
+        self.spares = Vec::new();
+    }
+}
