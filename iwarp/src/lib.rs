@@ -41,8 +41,8 @@ pub use iwarp_engine::{Direction, Flow};
 pub use iwarp_engine::{Reclaimed, Rejection};
 pub use listener::Listener;
 pub use memory::{
-    Buffer, Exposable, Memory, Payload, Pool, PostError, RemoteBuffer, SharedBuffer, SharedRegion,
-    Sink,
+    Arena, Buffer, Exposable, Memory, Payload, Pool, PostError, RemoteBuffer, SharedBuffer,
+    SharedRegion, Sink,
 };
 pub use outgoing::{Outgoing, Replied};
 pub use queue::CompletionQueue;

@@ -100,6 +100,23 @@ impl Buffer {
         rest
     }
 
+    /// Undoes [`split_off`](Self::split_off), with no copy. The contents then end where those of `rest`
+    /// do, if it has any.
+    ///
+    /// # Errors
+    ///
+    /// Gives `rest` back, unless the two were split from one buffer and it starts where this capacity ends.
+    pub fn try_unsplit(&mut self, rest: Self) -> Result<(), Self> {
+        let at = self.capacity();
+        if !self.view.join(&rest.view) {
+            return Err(rest);
+        }
+        if !rest.is_empty() {
+            self.len = at + rest.len;
+        }
+        Ok(())
+    }
+
     /// Gives up the right to change the bytes, with no copy.
     pub fn freeze(mut self) -> SharedBuffer {
         drop(self.view.split_off(self.len));
@@ -123,6 +140,16 @@ impl Buffer {
         self.view.span(self.len)
     }
 
+    /// The view of the contents.
+    pub(super) fn into_view(self) -> View {
+        self.freeze().0
+    }
+
+    #[inline]
+    pub(super) fn is_pooled(&self) -> bool {
+        self.view.is_pooled()
+    }
+
     /// The whole capacity.
     #[inline]
     pub(crate) fn room_mut(&mut self) -> &mut [u8] {
@@ -142,6 +169,20 @@ impl SharedBuffer {
         let mut view = self.0.clone();
         drop(view.split_off(range.end));
         Self(view.split_off(range.start))
+    }
+
+    /// Undoes [`Buffer::freeze`], with no copy.
+    ///
+    /// # Errors
+    ///
+    /// Gives `self` back while any other part of the original buffer exists, and if it came from `Bytes`.
+    pub fn try_into_buffer(self) -> Result<Buffer, Self> {
+        if self.0.is_sole_writer() { Ok(Buffer::whole(self.0)) } else { Err(self) }
+    }
+
+    #[inline]
+    pub(super) fn is_pooled(&self) -> bool {
+        self.0.is_pooled()
     }
 
     #[inline]

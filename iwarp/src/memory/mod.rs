@@ -1,5 +1,6 @@
 //! Memory that moves: whoever holds a value is the only one who can change its bytes.
 
+mod arena;
 mod buffer;
 mod pool;
 mod posted;
@@ -8,6 +9,7 @@ mod region;
 mod remote;
 mod view;
 
+pub use arena::Arena;
 pub use buffer::{Buffer, SharedBuffer};
 pub use pool::Pool;
 pub use posted::{Memory, Payload, PostError, Sink};

@@ -130,15 +130,15 @@ impl Memory {
         spans.filter(|span| !span.bytes().is_empty())
     }
 
-    /// Whether dropping it only gives buffers back to pools, and so runs no code of the application's.
+    /// Whether dropping it only gives buffers back to pools and arenas, and so runs no code of the application's.
     #[inline]
     pub(crate) fn is_pooled(&self) -> bool {
         match self {
             Self::None => true,
-            Self::Buffer(buffer) => buffer.span().is_pooled(),
-            Self::Shared(buffer) => buffer.span().is_pooled(),
-            Self::List(list) => list.iter().all(|buffer| buffer.span().is_pooled()),
-            Self::SharedList(list) => list.iter().all(|buffer| buffer.span().is_pooled()),
+            Self::Buffer(buffer) => buffer.is_pooled(),
+            Self::Shared(buffer) => buffer.is_pooled(),
+            Self::List(list) => list.iter().all(|buffer| buffer.is_pooled()),
+            Self::SharedList(list) => list.iter().all(|buffer| buffer.is_pooled()),
         }
     }
 

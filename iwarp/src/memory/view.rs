@@ -3,10 +3,11 @@
 
 use std::{
     any::Any,
+    ops::Range,
     ptr::NonNull,
     sync::{
         Arc, Weak,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicUsize, Ordering, fence},
     },
 };
 
@@ -30,6 +31,10 @@ pub(super) struct Allocation {
     /// Never touched while a view exists.
     owner: Box<dyn Any + Send>,
     slots: Option<Slots>,
+    /// The allocation that this is a range of, which a device registers in its place.
+    whole: Option<Arc<Allocation>>,
+    /// Dropping a view of it runs no code of the application's, and may make room in a pool or arena.
+    pooled: bool,
     writable: bool,
     /// Those who have it registered with a device.
     registries: Mutex<Vec<Weak<dyn Registry>>>,
@@ -83,11 +88,41 @@ impl View {
                 len,
                 owner,
                 slots: None,
+                whole: None,
+                pooled: false,
                 writable,
                 registries: Mutex::default(),
             }),
             slot: 0,
         }
+    }
+
+    /// A view of `range` that is counted apart from this one: `lease` is dropped with the last part of it.
+    /// `pooled` says that doing so runs no code of the application's.
+    ///
+    /// # Safety
+    ///
+    /// `lease` must keep this view alive.
+    pub(super) unsafe fn lease(
+        &self,
+        range: Range<usize>,
+        lease: Box<dyn Any + Send>,
+        pooled: bool,
+    ) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a range beyond its arena");
+        // SAFETY: that was just checked.
+        let (start, len) = (unsafe { self.start.add(range.start) }, range.len());
+        let allocation = Arc::new(Allocation {
+            start,
+            len,
+            owner: lease,
+            slots: None,
+            whole: Some(self.allocation.whole.as_ref().unwrap_or(&self.allocation).clone()),
+            pooled,
+            writable: self.allocation.writable,
+            registries: Mutex::default(),
+        });
+        Self { start, len, allocation, slot: 0 }
     }
 
     #[inline]
@@ -122,6 +157,28 @@ impl View {
         rest
     }
 
+    /// Grows by the bytes of `next`, if those follow its own and are freed with them.
+    pub(super) fn join(&mut self, next: &Self) -> bool {
+        let follows = Arc::ptr_eq(&self.allocation, &next.allocation)
+            && self.slot == next.slot
+            && self.start.addr().get() + self.len == next.start.addr().get();
+        if follows {
+            self.len += next.len;
+        }
+        follows
+    }
+
+    /// Whether the memory is writable, and no other view of it exists.
+    pub(super) fn is_sole_writer(&self) -> bool {
+        let views = match &self.allocation.slots {
+            Some(slots) => slots.views[self.slot].load(Ordering::Relaxed),
+            None => Arc::strong_count(&self.allocation),
+        };
+        // As in `Arc`: every use through a view that has gone comes before the caller's.
+        fence(Ordering::Acquire);
+        views == 1 && self.allocation.writable
+    }
+
     /// The vector behind a view that is the only one and starts where the vector does.
     pub(super) fn take_vec(&mut self) -> Option<Vec<u8>> {
         let allocation = Arc::get_mut(&mut self.allocation)?;
@@ -141,8 +198,13 @@ impl View {
     pub(super) fn span(&self, len: usize) -> Span<'_> {
         Span {
             bytes: NonNull::slice_from_raw_parts(self.start, len.min(self.len)),
-            allocation: &self.allocation,
+            allocation: self.allocation.whole.as_ref().unwrap_or(&self.allocation),
         }
+    }
+
+    #[inline]
+    pub(super) fn is_pooled(&self) -> bool {
+        self.allocation.pooled
     }
 }
 
@@ -156,11 +218,6 @@ impl Span<'_> {
     #[inline]
     pub(crate) fn key(&self) -> usize {
         self.allocation.key()
-    }
-
-    #[inline]
-    pub(crate) fn is_pooled(&self) -> bool {
-        self.allocation.slots.is_some()
     }
 
     /// All of its allocation, and whether that may be written.
@@ -192,6 +249,8 @@ impl Allocation {
             len,
             owner: Box::new(bytes),
             slots: Some(slots),
+            whole: None,
+            pooled: true,
             writable: true,
             registries: Mutex::default(),
         })

@@ -1,7 +1,7 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use bytes::{Bytes, BytesMut};
-use iwarp::{Blame, Pool, Refusal, SharedBuffer, SharedRegion};
+use iwarp::{Arena, Blame, Pool, Refusal, SharedBuffer, SharedRegion};
 
 use super::*;
 
@@ -37,6 +37,41 @@ pub(crate) fn a_pool_serves_many_connections(setup: &Setup) -> Verdict {
         drop((a.done(1), whole));
         assert_eq!(pool.available(), 2);
     }
+    Ok(())
+}
+
+pub(crate) fn the_ranges_of_an_arena_are_used_in_place(setup: &Setup) -> Verdict {
+    let (a, b) = setup.pair();
+    let (arena, remote) = (Arena::new(1 << 16), b.region(pattern(9000, 1)));
+    let mut range = arena.take(10_000).unwrap();
+    let (place, mut body) = (range.as_ptr(), range.split_off(1000));
+    a.receive(1, range).unwrap();
+    b.send(1, pattern(1000, 2)).unwrap();
+    range = a.done(1).into_buffer().unwrap();
+    a.read(2, body, remote.remote()).unwrap();
+    body = a.done(2).into_buffer().unwrap();
+    range.try_unsplit(body).unwrap();
+    let expected = [pattern(1000, 2), pattern(9000, 1)].concat();
+    assert_eq!((range.as_ptr(), &range[..]), (place, &expected[..]));
+
+    a.post(Work::write(3, range.freeze().slice(0..9000), remote.remote()).unsignalled()).unwrap();
+    a.confirm();
+    assert_eq!(contents(&remote), expected[..9000]);
+    assert_eq!(arena.available(), arena.capacity());
+    Ok(())
+}
+
+pub(crate) fn a_range_is_exposed_alone(setup: &Setup) -> Verdict {
+    let (a, b) = setup.pair();
+    let arena = Arena::new(128);
+    let (open, neighbour) = (arena.take(64).unwrap(), arena.take(64).unwrap());
+    let open = b.expose(open, Access::WRITE).unwrap();
+    a.write(1, &[1; 64], open.remote()).unwrap();
+    a.done(1);
+    a.confirm();
+    a.write(2, &[2; 65], iwarp::RemoteBuffer { len: 65, ..open.remote() }).unwrap();
+    a.assert_refused();
+    assert_eq!((&open.revoke()[..], &neighbour[..]), (&[1; 64][..], &[0; 64][..]));
     Ok(())
 }
 

@@ -37,7 +37,8 @@ macro_rules! each_case {
                 atomics_apply_their_masks atomics_are_atomic_across_connections immediate_data
                 what_is_lacking_is_refused bad_work_comes_back a_full_queue_refuses;
             memory:
-                owned_memory_is_not_copied a_pool_serves_many_connections foreign_memory_is_used_in_place
+                owned_memory_is_not_copied a_pool_serves_many_connections
+                the_ranges_of_an_arena_are_used_in_place a_range_is_exposed_alone foreign_memory_is_used_in_place
                 freed_memory_is_not_confused_with_new a_shared_buffer_is_read_only
                 a_shared_region_is_one_memory an_stag_is_of_one_connection rights_are_enforced
                 a_revoked_region_is_untouched revoking_in_mid_message_stops_placement
