@@ -10,6 +10,13 @@ pub trait Source {
     /// The contiguous bytes from `offset` on: at least one, for any offset below the size.
     fn piece(&self, offset: usize) -> &[u8];
 
+    /// Whether the bytes hold still while they are posted. If not, they are copied before their CRC is
+    /// taken.
+    #[inline]
+    fn is_stable(&self) -> bool {
+        true
+    }
+
     /// The bytes of `range`, if there are some and one piece holds them all.
     #[inline]
     fn contiguous(&self, range: Range<usize>) -> Option<&[u8]> {

@@ -68,6 +68,11 @@ impl<B: Send + 'static> SharedReceiveQueue<B> {
         self.state.lock().receives.len()
     }
 
+    /// Lends `f` each buffer, under the queue's lock.
+    pub fn for_each(&self, f: impl FnMut(&mut B)) {
+        self.state.lock().receives.iter_mut().map(|(_, buffer)| buffer).for_each(f);
+    }
+
     /// Takes out every receive.
     pub fn drain(&self) -> VecDeque<(u64, B)> {
         std::mem::take(&mut self.state.lock().receives)

@@ -22,7 +22,7 @@ use crate::{
     config::Config,
     fork::has_forked,
     shard::{Events, Interest, Readiness, Registration},
-    transport::{ByteStream, open},
+    transport::{ByteStream, prepare},
 };
 
 pub(super) struct Acceptor {
@@ -62,13 +62,14 @@ const ACCEPTS_PER_TURN: usize = 16;
 const BACKOFF: Duration = Duration::from_millis(100);
 
 impl Acceptor {
-    pub(super) fn bind(address: SocketAddr, config: &Config) -> io::Result<(Self, SocketAddr)> {
-        let socket = open(address, config.peer_timeout)?;
+    /// Listens on a socket that is bound.
+    pub(super) fn new(socket: socket2::Socket, config: &Config) -> io::Result<(Self, SocketAddr)> {
+        let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported)?;
+        let socket = prepare(socket, address, config.peer_timeout)?;
+        // Its connections inherit this, so that the next listener can bind past their TIME_WAIT.
         socket.set_reuse_address(true)?;
-        socket.bind(&address.into())?;
         // The kernel cuts this down to its own limit.
         socket.listen(i32::MAX)?;
-        let address = socket.local_addr()?.as_socket().unwrap_or(address);
         let acceptor = Self {
             socket: Some(socket),
             config: Arc::new(config.clone()),

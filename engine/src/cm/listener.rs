@@ -9,6 +9,7 @@ use crate::{
     shard::{Events, Next, Ran, Registration, Shard, Task, Turn},
     signal::Signal,
     sync::Mutex,
+    transport::open,
 };
 
 /// Accepts TCP clients, and reads the Request of each.
@@ -35,7 +36,23 @@ impl Listener {
         on_request: Arc<Signal>,
     ) -> Result<Self> {
         let failed = |cause| Error::io(format_args!("listening on {address}"), cause);
-        let (acceptor, address) = Acceptor::bind(address, config).map_err(failed)?;
+        let socket = open(address, config.peer_timeout).map_err(failed)?;
+        socket
+            .set_reuse_address(true)
+            .and_then(|()| socket.bind(&address.into()))
+            .map_err(failed)?;
+        Self::adopt(shard, socket, config, on_request)
+    }
+
+    /// Like [`bind`](Self::bind), for a non-blocking TCP socket that is bound already.
+    pub fn adopt(
+        shard: &Shard,
+        socket: socket2::Socket,
+        config: &Config,
+        on_request: Arc<Signal>,
+    ) -> Result<Self> {
+        let failed = |cause| Error::io("listening", cause);
+        let (acceptor, address) = Acceptor::new(socket, config).map_err(failed)?;
         let (acceptor, registration) = (Mutex::new(acceptor), shard.register());
         let task = Arc::new(Listening { acceptor, registration, on_request });
         task.registration.start(task.clone());

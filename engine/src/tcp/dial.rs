@@ -1,9 +1,14 @@
 //! An initiator's attempts to reach its peer, one address after another.
 
 use std::{
+    io,
     net::SocketAddr,
     time::{Duration, Instant},
 };
+
+use socket2::Socket;
+
+use crate::transport::{open, prepare};
 
 #[derive(Debug)]
 pub(super) struct Dial {
@@ -12,7 +17,22 @@ pub(super) struct Dial {
     /// How long an address may stay silent while there are others, and when the present one's time is up.
     share: Duration,
     share_end: Option<Instant>,
+    source: Option<Source>,
 }
+
+/// A local address that the application has chosen.
+#[derive(Debug)]
+struct Source {
+    /// The socket for the first attempt. Later ones take after it.
+    socket: Option<Socket>,
+    address: SocketAddr,
+    type_of_service: u32,
+    /// How much longer a refusal is retried, and the next pause.
+    patience: Duration,
+    pause: Duration,
+}
+
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
 /// Enough for any host that is there, but for a lost SYN.
 const MIN_SHARE: Duration = Duration::from_secs(1);
@@ -22,7 +42,50 @@ impl Dial {
     pub(super) fn new(mut addresses: Vec<SocketAddr>, timeout: Duration) -> Self {
         addresses.reverse();
         let share = (timeout / addresses.len().max(1) as u32).max(MIN_SHARE);
-        Self { others: addresses, share, share_end: None }
+        Self { others: addresses, share, share_end: None, source: None }
+    }
+
+    /// Has every attempt come from the address of `socket`, and refusals retried for `patience`.
+    pub(super) fn set_source(&mut self, socket: Socket, patience: Duration) -> io::Result<()> {
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        let type_of_service = if address.is_ipv4() { socket.tos_v4() } else { socket.tclass_v6() };
+        let (socket, type_of_service) = (Some(socket), type_of_service.unwrap_or(0));
+        self.source =
+            Some(Source { socket, address, type_of_service, patience, pause: FIRST_PAUSE });
+        Ok(())
+    }
+
+    /// The socket for an attempt on `peer`.
+    pub(super) fn socket(
+        &mut self,
+        peer: SocketAddr,
+        peer_timeout: Duration,
+    ) -> io::Result<Socket> {
+        let Some(Source { socket, address, type_of_service, .. }) = &mut self.source else {
+            return open(peer, peer_timeout);
+        };
+        if let Some(socket) = socket.take() {
+            return prepare(socket, peer, peer_timeout);
+        }
+        let socket = open(peer, peer_timeout)?;
+        _ = match address {
+            SocketAddr::V4(_) => socket.set_tos_v4(*type_of_service),
+            SocketAddr::V6(_) => socket.set_tclass_v6(*type_of_service),
+        };
+        socket.set_reuse_address(true)?;
+        socket.bind(&(*address).into()).map(|()| socket)
+    }
+
+    /// Plans another attempt on `peer`, which has refused, unless patience has run out.
+    pub(super) fn retry(&mut self, peer: SocketAddr, now: Instant) -> bool {
+        let Some(source) = self.source.as_mut().filter(|it| !it.patience.is_zero()) else {
+            return false;
+        };
+        let pause = source.pause.min(source.patience);
+        (source.patience, source.pause) = (source.patience - pause, 2 * pause);
+        self.others.push(peer);
+        self.share_end = Some(now + pause);
+        true
     }
 
     pub(super) fn next_address(&mut self) -> Option<SocketAddr> {

@@ -1,6 +1,11 @@
 //! One connection over TCP, from before it has a peer to its end.
 
-use std::{fmt, io, net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use iwarp_rdmap::{
     self as rdmap, AfterReply, Completion, ReceiveSource, Refusal, State, Stream, Wait, Work,
@@ -53,6 +58,15 @@ pub struct TcpLink<B> {
 pub enum Origin {
     /// From connecting to the first of these that answers.
     Dial(Vec<SocketAddr>),
+    /// From connecting a non-blocking TCP socket that the application has bound.
+    DialFrom {
+        /// The socket.
+        socket: socket2::Socket,
+        /// Where to connect it to.
+        peer: SocketAddr,
+        /// For how long to try again while nothing listens there.
+        patience: Duration,
+    },
     /// From the application, with what it has read too far. This end is the initiator.
     Initiate(ByteStream, Vec<u8>),
     /// From a client. This end is the responder.
@@ -118,6 +132,11 @@ impl<B: Source + Sink + Default> TcpLink<B> {
                 self.dial = Some(Box::new(dial));
                 self.protocol.stream.watch_delivery(self.config.peer_timeout);
                 return Ok(());
+            }
+            Origin::DialFrom { socket, peer, patience } => {
+                self.attach(Origin::Dial(vec![peer]), io)?;
+                let dial = self.dial.as_mut().expect("it was just made");
+                return dial.set_source(socket, patience).map_err(failed);
             }
             Origin::Initiate(stream, unread) => (self.tapped(stream, &unread), unread),
             Origin::Respond(mut request) => {
@@ -381,10 +400,11 @@ impl<B: Source + Sink + Default> TcpLink<B> {
 
     /// Starts a new TCP connection to the peer, in place of any other.
     fn connect(&mut self, io: &mut Io<'_>) {
+        self.drop_wire(io);
         let (Some(dial), Some(peer)) = (&mut self.dial, self.peer) else { return };
         dial.begin_attempt(io.now());
-        self.drop_wire(io);
-        let stream = ByteStream::dial(peer, self.config.peer_timeout);
+        let stream =
+            dial.socket(peer, self.config.peer_timeout).and_then(|it| ByteStream::dial(it, peer));
         match stream.and_then(|stream| Wire::new(self.tapped(stream, &[]), io)) {
             Ok(wire) => (self.local, self.wire) = (wire.stream.local_addr(), Some(wire)),
             Err(cause) => self.handle_end(Some(cause), io),
@@ -413,6 +433,13 @@ impl<B: Source + Sink + Default> TcpLink<B> {
     fn handle_end(&mut self, cause: End, io: &mut Io<'_>) {
         if self.redial(io) {
             return;
+        }
+        let refused =
+            cause.as_ref().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+        if let (true, Some(dial), Some(peer)) = (refused, &mut self.dial, self.peer)
+            && dial.retry(peer, io.now())
+        {
+            return self.drop_wire(io);
         }
         let reset = cause.as_ref().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionReset);
         let dialled = self.dial.is_some() && !self.is_dialling();

@@ -5,4 +5,7 @@ mod options;
 mod stream;
 
 pub use self::stream::{ByteStream, Reclaimed, Transport};
-pub(crate) use self::{options::open, stream::Input};
+pub(crate) use self::{
+    options::{open, prepare},
+    stream::Input,
+};

@@ -8,6 +8,15 @@ use socket2::{Domain, SockRef, TcpKeepalive, Type};
 pub(crate) fn open(address: SocketAddr, peer_timeout: Duration) -> io::Result<socket2::Socket> {
     let socket =
         socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    prepare(socket, address, peer_timeout)
+}
+
+/// Makes the same of a `socket` that was opened elsewhere.
+pub(crate) fn prepare(
+    socket: socket2::Socket,
+    address: SocketAddr,
+    peer_timeout: Duration,
+) -> io::Result<socket2::Socket> {
     tune(SockRef::from(&socket), peer_timeout)?;
     // Loopback has no congestion, and a pacing algorithm such as BBR can fall to one segment for
     // each timer interrupt there. Reno does not pace, and any user may choose it.

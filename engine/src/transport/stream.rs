@@ -13,7 +13,7 @@ use socket2::SockRef;
 
 use super::{
     info::Info,
-    options::{open, retune, tune},
+    options::{retune, tune},
 };
 #[cfg(feature = "pcap")]
 use crate::tap::{Direction, Flow, Tap};
@@ -81,8 +81,7 @@ const MSS_INTERVAL: usize = 4 << 20;
 
 impl ByteStream {
     /// Starts to connect. A failure may show only in the first read or write.
-    pub(crate) fn dial(peer: SocketAddr, peer_timeout: Duration) -> io::Result<Self> {
-        let socket = open(peer, peer_timeout)?;
+    pub(crate) fn dial(socket: socket2::Socket, peer: SocketAddr) -> io::Result<Self> {
         match socket.connect(&peer.into()) {
             Err(error) if error.raw_os_error() != Some(EINPROGRESS) => Err(error),
             _ => Ok(Self::tcp(socket.into(), peer)),

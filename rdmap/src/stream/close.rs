@@ -35,6 +35,13 @@ impl<B: Source + Sink + Default> Stream<B> {
         self.fail(Error::Aborted);
     }
 
+    /// Like [`abort`](Self::abort), but with a FIN in place of the Terminate: for a ULP that is done
+    /// with the connection, and wants none of what is still to come.
+    pub fn abandon(&mut self) {
+        self.outbound.abandoned |= self.error.is_none();
+        self.abort();
+    }
+
     /// Reports the peer's FIN.
     pub fn handle_eof(&mut self) {
         self.inbound.eof = true;

@@ -227,6 +227,21 @@ impl<B: Source + Sink + Default> Stream<B> {
         (self.sends.len(), self.receives.len())
     }
 
+    /// The work whose buffers are still to be sent or filled, oldest first. A ULP that takes such a
+    /// buffer away must [`abort`](Self::abort).
+    pub fn unfinished_sends(&mut self) -> impl Iterator<Item = &mut Work<B>> {
+        let framed = self.sends.progress.framed;
+        let entries = self.sends.entries.iter_mut().enumerate();
+        entries.filter_map(move |(at, work)| {
+            (at >= framed || work.operation.is_request()).then_some(work)
+        })
+    }
+
+    /// The receives that hold no whole message, oldest first. Their room is checked for each segment.
+    pub fn unfilled_receives(&mut self) -> impl Iterator<Item = &mut B> {
+        self.receives.unfilled()
+    }
+
     /// Whether a Read or an atomic has been sent and not answered.
     #[inline]
     pub fn awaits_response(&self) -> bool {

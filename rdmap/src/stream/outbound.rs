@@ -39,6 +39,8 @@ pub(super) struct Outbound {
     /// An RTR or a nudge.
     pub(super) opener: Option<Rtr>,
     pub(super) terminate: Option<Box<Terminate>>,
+    /// The Terminate is dropped when its time comes, so that the peer sees only a FIN.
+    pub(super) abandoned: bool,
     /// No FPDU may leave until one has been validated (RFC 5044 section 7.1.2 rule 4).
     pub(super) held: bool,
     /// An FPDU has been framed.
@@ -87,6 +89,7 @@ impl Outbound {
             startup: None,
             opener: None,
             terminate: None,
+            abandoned: false,
             held: false,
             opened: false,
             shut: false,
@@ -244,11 +247,13 @@ impl<'a> Filler<'a, '_> {
                 return None;
             }
         };
+        // With no CRC, bytes that change as they are sent break nothing.
+        let stable = work.buffer.is_stable() || !self.out.framer.framing().crc;
         loop {
             let Segment { header, payload } = segmenter.next(self.mulpdu);
             match work.buffer.contiguous(payload.clone()) {
-                Some(payload) => self.frame(header, payload),
-                None => self.gather(header, work.buffer.pieces(payload)),
+                Some(payload) => self.frame(header, payload, stable),
+                None => self.gather(header, work.buffer.pieces(payload), stable),
             }
             self.counters.fpdus_sent += 1;
             if header.last {
@@ -261,26 +266,39 @@ impl<'a> Filler<'a, '_> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, header: Header, payload: &'a [u8]) {
+    fn frame(&mut self, header: Header, payload: &'a [u8], stable: bool) {
         let framer = &mut self.out.framer;
         if framer.framing().markers {
-            return self.gather(header, std::iter::once(payload));
+            return self.gather(header, std::iter::once(payload), stable);
         }
         let bytes = header.emit();
         // With its length known, the header is written straight from registers.
-        match header.target {
-            Target::Tagged { .. } => {
-                framer.frame(self.batch, &bytes[..Header::TAGGED_LEN], [payload]);
+        let (tagged, untagged) = (..Header::TAGGED_LEN, ..Header::UNTAGGED_LEN);
+        match (header.target, stable) {
+            (Target::Tagged { .. }, true) => framer.frame(self.batch, &bytes[tagged], [payload]),
+            (Target::Tagged { .. }, false) => {
+                framer.frame_copied(self.batch, &bytes[tagged], [payload])
             }
-            Target::Untagged { .. } => {
-                framer.frame(self.batch, &bytes[..Header::UNTAGGED_LEN], [payload]);
+            (Target::Untagged { .. }, true) => {
+                framer.frame(self.batch, &bytes[untagged], [payload])
+            }
+            (Target::Untagged { .. }, false) => {
+                framer.frame_copied(self.batch, &bytes[untagged], [payload])
             }
         }
     }
 
     #[inline(never)]
-    fn gather(&mut self, header: Header, pieces: impl Iterator<Item = &'a [u8]> + Clone) {
-        self.out.framer.frame(self.batch, &header.emit(), pieces);
+    fn gather(
+        &mut self,
+        header: Header,
+        pieces: impl Iterator<Item = &'a [u8]> + Clone,
+        stable: bool,
+    ) {
+        match stable {
+            true => self.out.framer.frame(self.batch, &header.emit(), pieces),
+            false => self.out.framer.frame_copied(self.batch, &header.emit(), pieces),
+        }
     }
 
     #[inline(always)]
@@ -317,11 +335,11 @@ impl<'a> Filler<'a, '_> {
         while self.has_room() {
             let Segment { header, payload } = segmenter.next(self.mulpdu);
             match &source {
-                None => self.gather(header, std::iter::empty()),
+                None => self.gather(header, std::iter::empty(), true),
                 Some(source) => {
                     let range = payload.start - done..payload.end - done;
                     match source.stable() {
-                        Some(bytes) => self.frame(header, &bytes[range]),
+                        Some(bytes) => self.frame(header, &bytes[range], true),
                         None => {
                             let (header, len) = (header.emit(), range.len());
                             self.out.framer.frame_appended(self.batch, &header, len, |out| {

@@ -45,6 +45,10 @@ impl<B: Sink> ReceiveQueue<B> {
         self.entries.push_back((id, buffer));
     }
 
+    pub(super) fn unfilled(&mut self) -> impl Iterator<Item = &mut B> {
+        self.entries.range_mut(self.delivered.len()..).map(|(_, buffer)| buffer)
+    }
+
     pub(super) fn shrink_to(&mut self, room: usize) {
         self.entries.shrink_to(room);
         self.delivered.shrink_to(room);

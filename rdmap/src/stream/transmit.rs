@@ -107,6 +107,7 @@ impl<B: Source + Sink + Default> Stream<B> {
         }
         let (may_frame, parting) = (self.may_frame(), self.is_parting());
         let terminate = self.outbound.terminate.take_if(|_| !parting);
+        let terminate = terminate.filter(|_| !self.outbound.abandoned);
         let (mut filled, mut written) = (Ok(Rest::Nothing), 0);
         let startup_len = scratch.batch.len();
         {

@@ -34,6 +34,17 @@ fn a_close_finishes_posted_work_and_leaves_the_other_half_open() {
 }
 
 #[test]
+fn an_abandoned_connection_places_nothing_more_and_closes_cleanly() {
+    let mut pair = Pair::open(Config::default());
+    pair.client.receive(1, 1);
+    pair.client.conn.abandon();
+    pair.server.post(2, Operation::SEND, [1]);
+    pair.run();
+    assert_eq!(pair.client.outcomes(), [(1, Outcome::Flushed)]);
+    assert_eq!(pair.server.conn.state(), State::PeerClosed);
+}
+
+#[test]
 fn a_close_during_startup_still_sends_what_was_posted() {
     let mut client = End::initiator(Config::default());
     client.conn.connect(b"", false).unwrap();
