@@ -95,7 +95,7 @@ impl Network {
         self.run(listen, server, client)
     }
 
-    /// Moves this thread to an end's core and namespace. A helper thread that it starts shares both.
+    /// Moves this thread to an end's core and namespace.
     fn enter(&self, end: usize) -> Result<()> {
         core_affinity::set_for_current(
             iwarp_cli::workload::cores()[end].context("two cores are needed")?,

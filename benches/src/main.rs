@@ -1,11 +1,14 @@
 //! Runs the benchmarks beside their baselines, and writes the tables of docs/performance.md.
 
 mod bare;
+mod busy;
 mod channel;
 mod congestion;
 mod ends;
 mod groups;
 mod measure;
+mod neighbours;
+mod optimisations;
 mod ours;
 mod peers;
 mod programs;
@@ -57,6 +60,9 @@ const GROUPS: &[Group] = &[
     ("options", groups::options),
     ("links", groups::links),
     ("scale", scale::run),
+    ("busy", busy::run),
+    ("neighbours", neighbours::run),
+    ("optimisations", optimisations::run),
     ("startup", startup::run),
     ("channel", channel::run),
     ("offload", siw::offload),

@@ -34,6 +34,7 @@ pub(crate) enum Unit {
     BytesPerSecond,
     Seconds,
     Bytes,
+    Count,
 }
 
 /// For the ratio, or for the figure itself where there is no baseline.

@@ -64,12 +64,13 @@ impl Unit {
             Self::BytesPerSecond => &[(1e9, "GB/s"), (1e6, "MB/s")],
             Self::Seconds => &[(1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
             Self::Bytes => &[(1024.0, "KiB"), (1.0, "B")],
+            Self::Count => &[(1.0, "")],
         };
         let (scale, name) =
             scales.iter().find(|it| value >= it.0).unwrap_or(&scales[scales.len() - 1]);
         let value = value / scale;
         let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
-        format!("{value:.decimals$} {name}")
+        format!("{value:.decimals$} {name}").trim_end().into()
     }
 }
 

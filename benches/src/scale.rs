@@ -95,22 +95,32 @@ pub(crate) fn hold(count: usize) -> Result<()> {
     Ok(connections.into_iter().try_for_each(|connection| connection.closed(None))?)
 }
 
-/// Calls `measure` with a queue that has `count` established, idle connections.
-fn among_idle(count: usize, measure: impl FnOnce(&CompletionQueue) -> Result<f64>) -> Result<f64> {
+/// Calls `f` with the address of another process, which takes `count` connections and waits for their close.
+pub(crate) fn with_far_ends(count: usize, f: impl FnOnce(&str) -> Result<f64>) -> Result<f64> {
+    allow_descriptors()?;
     let mut command = Command::new(std::env::current_exe()?);
     let mut holder = command.args(["--hold", &count.to_string()]).stdout(Stdio::piped()).spawn()?;
     let address = BufReader::new(holder.stdout.take().context("a pipe")?).lines().next();
-    let (address, queue) = (address.context("the holder did not start")??, CompletionQueue::new()?);
-    let connections = (0..count).map(|_| Connection::connect(&address, &queue, &Config::default()));
-    let connections = connections.collect::<iwarp::Result<Vec<_>>>()?;
-    for connection in &connections {
-        connection.post(Work::confirm(0))?;
-        queue.wait(None)?.result?;
-    }
-    let value = measure(&queue);
-    connections.iter().try_for_each(Connection::close)?;
+    let value = f(&address.context("the holder did not start")??)?;
     holder.wait()?;
-    value
+    Ok(value)
+}
+
+/// Calls `measure` with a queue that has `count` established, idle connections.
+fn among_idle(count: usize, measure: impl FnOnce(&CompletionQueue) -> Result<f64>) -> Result<f64> {
+    with_far_ends(count, |address| {
+        let queue = CompletionQueue::new()?;
+        let connections =
+            (0..count).map(|_| Connection::connect(address, &queue, &Config::default()));
+        let connections = connections.collect::<iwarp::Result<Vec<_>>>()?;
+        for connection in &connections {
+            connection.post(Work::confirm(0))?;
+            queue.wait(None)?.result?;
+        }
+        let value = measure(&queue);
+        connections.iter().try_for_each(Connection::close)?;
+        value
+    })
 }
 
 fn allow_descriptors() -> Result<()> {

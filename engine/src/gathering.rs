@@ -14,7 +14,7 @@ use std::{
 
 use iwarp_rdmap::{BatchLimits, Rest, Taken};
 
-use crate::progress::PROMPT;
+use crate::{progress::PROMPT, tuning::Optimisation};
 
 /// With more posts and completions than this on its hands, the application is streaming.
 const LONE_POSTS: usize = 4;
@@ -126,7 +126,7 @@ impl Gathering {
         activity: &Activity,
         now: impl FnOnce() -> Instant,
     ) -> bool {
-        let streaming = self.count(1, activity) > LONE_POSTS;
+        let streaming = self.count(1, activity) > LONE_POSTS && Optimisation::Gathering.is_on();
         streaming && !(post == Post::Signalled && caught_up) && activity.absence(now()) <= PROMPT
     }
 
@@ -144,7 +144,11 @@ impl Batching {
     #[inline]
     pub(crate) fn limits(&self) -> BatchLimits {
         BatchLimits {
-            total: if self.unhindered < KEPT_UP { BATCH } else { LONG_BATCH },
+            total: if self.unhindered < KEPT_UP || !Optimisation::LongBatches.is_on() {
+                BATCH
+            } else {
+                LONG_BATCH
+            },
             copied: BATCH,
         }
     }
@@ -152,7 +156,7 @@ impl Batching {
     /// Whether so many gathered `posts` are a stream whose end may wait for the next.
     #[inline]
     pub(crate) fn may_cork(&self, posts: usize) -> bool {
-        posts >= STREAM_POSTS && self.corked < MAX_CORKED
+        posts >= STREAM_POSTS && self.corked < MAX_CORKED && Optimisation::Corking.is_on()
     }
 
     /// Whether the kernel is to keep back the end of a write.

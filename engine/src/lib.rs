@@ -18,6 +18,7 @@ mod sync;
 mod tap;
 mod tcp;
 mod transport;
+mod tuning;
 mod workspace;
 
 pub use clock::Clock;
@@ -43,3 +44,5 @@ pub use signal::{Signal, WaiterId};
 pub use tap::{Direction, Flow, Tap};
 pub use tcp::{Origin, Receive, Step, TcpLink};
 pub use transport::{ByteStream, Reclaimed, Transport};
+#[cfg(feature = "bench-tuning")]
+pub use tuning::Optimisation;

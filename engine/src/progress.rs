@@ -10,6 +10,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::tuning::Optimisation;
+
 /// The longest absence that counts as coming straight back.
 pub(crate) const PROMPT: Duration = Duration::from_micros(100);
 
@@ -108,7 +110,7 @@ impl Progress {
             self.credit -= nanoseconds(visit.absence);
         }
         self.credit = (self.credit + nanoseconds(present) / EARNING).clamp(MIN_CREDIT, MAX_CREDIT);
-        if self.credit < 0 || self.streak < STREAK {
+        if self.credit < 0 || self.streak < STREAK || !Optimisation::Lease.is_on() {
             self.lease = Lease::None;
             return None;
         }

@@ -15,6 +15,7 @@ use crate::{
     queue_pair::{Io, Transmit},
     shard::{Next, Readiness, Turn},
     transport::{ByteStream, Input},
+    tuning::Optimisation,
     workspace::{Workspace, with_workspace},
 };
 
@@ -92,7 +93,13 @@ impl Wire {
         self.readiness |= readiness;
         let polls = match io.turn {
             Turn::Call => return Ok(()),
-            Turn::Spinning(1) if self.may_poll() => POLLS_IN_EPOLL.min(self.polls + 1),
+            Turn::Spinning(1) if self.may_poll() && Optimisation::DirectRead.is_on() => {
+                if Optimisation::LeavingEpoll.is_on() {
+                    POLLS_IN_EPOLL.min(self.polls + 1)
+                } else {
+                    1
+                }
+            }
             _ => 0,
         };
         if polls > 0 || readiness.contains(Readiness::DEADLINE) {
