@@ -18,9 +18,9 @@ pub trait Source {
     }
 
     /// The bytes of `range`, if there are some and one piece holds them all.
-    #[inline]
+    #[inline(always)]
     fn contiguous(&self, range: Range<usize>) -> Option<&[u8]> {
-        (!range.is_empty()).then(|| self.piece(range.start).get(..range.len()))?
+        if range.is_empty() { None } else { self.piece(range.start).get(..range.len()) }
     }
 
     /// The pieces that make up `range`.

@@ -66,7 +66,7 @@ impl<T: Entry> CompletionQueue<T> {
     }
 
     /// The oldest completion.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&self) -> Option<T> {
         let mut entries = self.entries.lock();
         self.note_taken(entries.queue.len().checked_sub(1)?, 1);
@@ -189,7 +189,7 @@ impl<T> Drop for Producer<'_, T> {
 }
 
 impl<T: Entry> Entries<T> {
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Option<T> {
         if self.solicited > 0 {
             self.solicited -= usize::from(self.queue.front()?.is_solicited());

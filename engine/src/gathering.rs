@@ -2,25 +2,25 @@
 //!
 //! **The rule.** A lone post leaves at once. Posts gather only while earlier work is still in the
 //! application's hands: it has made or been given more than a few since it last found its queue empty,
-//! and it was active a moment ago. They leave when it next polls, or else when
-//! [the worker takes over](crate::progress).
+//! and it was active a moment ago. They leave when it next polls, with a later post once they have
+//! waited a while, or else when [the worker takes over](crate::progress).
 //!
 //! What has gathered is then written in batches, and a steady stream of it shares TCP segments too.
 
-use std::{
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use iwarp_rdmap::{BatchLimits, Rest, Taken};
 
-use crate::{progress::PROMPT, tuning::Optimisation};
+use crate::{activity::Activity, progress::PROMPT, tuning::Optimisation};
 
 /// With more posts and completions than this on its hands, the application is streaming.
 const LONE_POSTS: usize = 4;
 
-/// An application that never finds its queue empty still has its input read this often.
-const POSTS_PER_TURN: u32 = 64;
+/// A post takes along those that have waited this long.
+const LONGEST_WAIT: Duration = Duration::from_micros(50);
+
+/// Gathered posts look at the clock ever more rarely, but at least this often.
+const POSTS_PER_CLOCK_READ: u32 = 64;
 
 /// What one write may grow to. That bounds what is copied aside when TCP takes only a part, and what
 /// is copied is still in cache when the kernel takes it.
@@ -47,22 +47,23 @@ pub enum Post {
     Listed,
 }
 
-/// What one shard's application has done lately. Any thread updates it without a lock, since a lost
-/// update costs no more than a system call.
-#[derive(Debug)]
-pub(crate) struct Activity {
-    turns: AtomicU32,
-    posts_since_turn: AtomicU32,
-    /// The end of its last turn or lone post, in nanoseconds since `origin`.
-    last_active: AtomicU64,
-    origin: Instant,
+/// What becomes of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// It leaves now, with any that have gathered.
+    Send,
+    /// It is the first to wait.
+    Gather,
+    /// It waits with others.
+    Join,
 }
 
 /// One queue pair's part of the rule.
 #[derive(Debug, Default)]
 pub(crate) struct Gathering {
-    /// Posts are waiting for the next turn.
-    pub(crate) pending: bool,
+    /// Since when posts have been waiting for the next turn, and how many.
+    since: Option<Instant>,
+    gathered: u32,
     /// The posts and completions since `turn`.
     in_hand: usize,
     turn: u32,
@@ -77,63 +78,53 @@ pub(crate) struct Batching {
     corked: u8,
 }
 
-impl Activity {
-    pub(crate) fn new(origin: Instant) -> Self {
-        Self { turns: 0.into(), posts_since_turn: 0.into(), last_active: 0.into(), origin }
-    }
-
-    #[inline]
-    pub(crate) fn note_turn(&self) {
-        self.turns.store(self.turns.load(Relaxed).wrapping_add(1), Relaxed);
-        self.posts_since_turn.store(0, Relaxed);
-    }
-
-    #[inline]
-    pub(crate) fn note_lone_post(&self, now: Instant) {
-        self.posts_since_turn.store(self.posts_since_turn.load(Relaxed).saturating_add(1), Relaxed);
-        self.note_active(now);
-    }
-
-    #[inline]
-    pub(crate) fn note_active(&self, now: Instant) {
-        self.last_active.store(self.since_origin(now), Relaxed);
-    }
-
-    #[inline]
-    pub(crate) fn absence(&self, now: Instant) -> Duration {
-        Duration::from_nanos(self.since_origin(now).saturating_sub(self.last_active.load(Relaxed)))
-    }
-
-    #[inline]
-    pub(crate) fn is_turn_overdue(&self) -> bool {
-        self.posts_since_turn.load(Relaxed) > POSTS_PER_TURN
-    }
-
-    #[inline]
-    fn since_origin(&self, now: Instant) -> u64 {
-        now.saturating_duration_since(self.origin).as_nanos() as u64
-    }
-}
-
 impl Gathering {
-    /// Whether `post` is the first of several to wait. `caught_up` says that the application has
-    /// looked at all its completions.
+    /// Whether a post joins others without further thought.
+    #[inline(always)]
+    pub(crate) fn absorbs(&mut self) -> bool {
+        self.gathered = self.gathered.wrapping_add(1);
+        self.since.is_some()
+            && !self.gathered.is_power_of_two()
+            && !self.gathered.is_multiple_of(POSTS_PER_CLOCK_READ)
+    }
+
+    /// Decides on a post that was not [absorbed](Self::absorbs). `caught_up` says that the application
+    /// has looked at all its completions.
     #[inline]
-    pub(crate) fn begins_with(
+    pub(crate) fn judge(
         &mut self,
         post: Post,
         caught_up: bool,
         activity: &Activity,
-        now: impl FnOnce() -> Instant,
-    ) -> bool {
+        now: Instant,
+    ) -> Verdict {
+        if let Some(since) = self.since {
+            return if now < since + LONGEST_WAIT { Verdict::Join } else { Verdict::Send };
+        }
         let streaming = self.count(1, activity) > LONE_POSTS && Optimisation::Gathering.is_on();
-        streaming && !(post == Post::Signalled && caught_up) && activity.absence(now()) <= PROMPT
+        if !streaming || post == Post::Signalled && caught_up || !activity.is_recent(now) {
+            return Verdict::Send;
+        }
+        (self.since, self.gathered) = (Some(now), 1);
+        Verdict::Gather
+    }
+
+    #[inline]
+    pub(crate) fn is_pending(&self) -> bool {
+        self.since.is_some()
+    }
+
+    /// Notes that all posts are being sent. If some had gathered, gives whether they leave in good time.
+    #[inline]
+    pub(crate) fn end(&mut self, now: impl FnOnce() -> Instant) -> Option<bool> {
+        self.gathered = 0;
+        self.since.take().map(|since| now() < since + PROMPT)
     }
 
     /// Adds posts or completions to those in the application's hands, and gives the sum.
     #[inline]
     pub(crate) fn count(&mut self, count: usize, activity: &Activity) -> usize {
-        let turn = activity.turns.load(Relaxed);
+        let turn = activity.turns();
         self.in_hand = count.saturating_add(if self.turn == turn { self.in_hand } else { 0 });
         self.turn = turn;
         self.in_hand

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod activity;
 mod clock;
 mod cm;
 mod completion_queue;
@@ -8,6 +9,7 @@ mod error;
 mod fork;
 mod gathering;
 mod memory;
+mod preemption;
 mod progress;
 mod queue_pair;
 mod receive_queue;

@@ -4,7 +4,8 @@
 //! there, or while the application holds a *lease*. A lease is a bet that an application which keeps
 //! polling will be straight back, and it saves waking the worker for each message. The application
 //! earns credit for the time that it is present, and pays for each absence that kept a peer's
-//! operation or its own posts waiting. It gets a lease only while it is in credit.
+//! operation or its own posts waiting. It gets a lease only while it is in credit. Being preempted is
+//! not an absence, since a worker would fare no better on such a machine.
 //!
 //! This module only decides. It reads no clock and makes no system call.
 
@@ -28,8 +29,8 @@ pub(crate) const POLLS_IN_EPOLL: u8 = 64;
 
 /// A lease lasts this long without renewal. Moving a timer is cheap only if the kernel's own tick is
 /// due before it, so a short term would cost an application that does come back.
-const TERM: Duration = Duration::from_millis(4);
-const RENEW_AFTER: Duration = Duration::from_millis(1);
+const TERM: Duration = Duration::from_millis(5);
+const RENEW_AFTER: Duration = Duration::from_millis(2);
 
 /// The prompt returns in a row that show an application to be polling.
 const STREAK: u32 = 4;
@@ -52,6 +53,8 @@ pub(crate) struct Progress {
     lease: Lease,
     streak: u32,
     credit: i64,
+    /// A lease has run out with work waiting, and the application has yet to come back.
+    unpaid_lapse: bool,
     /// When a lease last ran out with work waiting, and what that cost.
     last_lapse: Option<(Instant, i64)>,
 }
@@ -68,7 +71,8 @@ enum Lease {
 /// One call of the application's that drove the shard.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Visit {
-    /// The time since it was last active, unless it spent that asleep in its own event loop.
+    /// The time since it was last active, but for what it spent preempted, or asleep in its own event
+    /// loop.
     pub(crate) absence: Duration,
     /// Whether work was waiting that a card would have done meanwhile.
     pub(crate) found_work: bool,
@@ -89,7 +93,13 @@ pub(crate) enum Expiry {
 
 impl Progress {
     pub(crate) fn new() -> Self {
-        Self { lease: Lease::None, streak: 0, credit: FIRST_CREDIT, last_lapse: None }
+        Self {
+            lease: Lease::None,
+            streak: 0,
+            credit: FIRST_CREDIT,
+            unpaid_lapse: false,
+            last_lapse: None,
+        }
     }
 
     #[inline]
@@ -100,6 +110,9 @@ impl Progress {
     /// Notes a visit that ends `now`. Gives the delay to set the worker's timer to, if it must move.
     #[inline]
     pub(crate) fn visited(&mut self, visit: Visit, now: Instant) -> Option<Duration> {
+        if std::mem::take(&mut self.unpaid_lapse) && visit.absence > RENEW_AFTER {
+            self.pay_for_lapse(now);
+        }
         let mut present = visit.presence;
         if visit.absence <= PROMPT {
             self.streak = STREAK.min(self.streak + 1);
@@ -140,7 +153,12 @@ impl Progress {
     }
 
     /// Notes that work was waiting when the lease ran out.
-    pub(crate) fn lapsed(&mut self, now: Instant) {
+    pub(crate) fn lapsed(&mut self) {
+        self.unpaid_lapse = true;
+    }
+
+    #[cold]
+    fn pay_for_lapse(&mut self, now: Instant) {
         let cost = match self.last_lapse {
             Some((at, cost)) if now < at + FORGIVEN_AFTER => (2 * cost).min(-MIN_CREDIT),
             _ => nanoseconds(TERM),
@@ -186,9 +204,9 @@ mod tests {
         }
 
         fn walks_away_from_work(&mut self) {
-            self.1 += TERM;
-            assert_eq!(self.0.expire(self.1, false), Expiry::Lapsed);
-            self.0.lapsed(self.1);
+            assert_eq!(self.0.expire(self.1 + TERM, false), Expiry::Lapsed);
+            self.0.lapsed();
+            self.polls_after(TERM.as_micros() as u32, false);
         }
     }
 
@@ -203,13 +221,8 @@ mod tests {
     fn short_absences_cost_the_lease_only_if_work_waits() {
         let mut application = Application::new();
         assert!((0..100).all(|_| application.spins_for(20) && application.polls_after(300, false)));
-        let leases = (0..100).filter(|_| {
-            application.spins_for(20) && {
-                application.polls_after(300, true);
-                true
-            }
-        });
-        assert!(leases.count() < 5);
+        let mut round = || (application.spins_for(20), application.polls_after(300, true)).0;
+        assert!((0..100).filter(|_| round()).count() < 15);
     }
 
     #[test]
@@ -229,6 +242,15 @@ mod tests {
             application.walks_away_from_work();
         }
         assert!(waits[0] == 0 && waits.is_sorted() && waits[5] > 900, "{waits:?}");
+    }
+
+    #[test]
+    fn a_lapse_while_it_was_preempted_costs_nothing() {
+        let mut application = Application::new();
+        assert!(application.spins_for(10));
+        assert_eq!(application.0.expire(application.1 + TERM, false), Expiry::Lapsed);
+        application.0.lapsed();
+        assert!(application.spins_for(10));
     }
 
     #[test]

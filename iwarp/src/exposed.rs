@@ -7,6 +7,7 @@ use iwarp_engine::rdmap::ddp::Access;
 use crate::{
     error::{Error, Result},
     handle::Handle,
+    link::Revoked,
     memory::{Buffer, Exposable, PostError, Range, RemoteBuffer},
 };
 
@@ -100,7 +101,11 @@ impl<M> Exposed<M> {
     fn take(&mut self) -> Option<M> {
         self.memory.as_ref()?;
         // In a forked child, no thread serves the peer.
-        _ = self.connection.change(|link, _| link.revoke(self.remote.stag));
+        if let Ok(mut link) = self.connection.lock()
+            && link.revoke(self.remote.stag) == Revoked::WithEffects
+        {
+            link.change(|_, _| {});
+        }
         self.memory.take()
     }
 }

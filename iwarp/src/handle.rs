@@ -1,6 +1,6 @@
 //! The application's hold on one connection's queue pair.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use iwarp_engine::{Locked, QueuePair, Queues};
 
@@ -13,7 +13,9 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(crate) struct Handle {
+pub(crate) struct Handle(Arc<Share>);
+
+struct Share {
     pair: QueuePair<Link>,
     /// A queue with no thread drives its connections only while it has a handle.
     queue: CompletionQueue,
@@ -30,17 +32,17 @@ impl Handle {
         let link = Link::new(carrier, id, queue.0.held.clone(), shares_receives);
         let queues = Queues { send: entries.clone(), receive: entries.clone() };
         Ok((
-            Self {
+            Self(Arc::new(Share {
                 pair: QueuePair::new(&queue.0.waiting.shard, queues, link),
                 queue: queue.clone(),
-            },
+            })),
             id,
         ))
     }
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Locked<'_, Link>> {
-        self.pair.lock().ok_or(Error::Forked)
+        self.0.pair.lock().ok_or(Error::Forked)
     }
 
     /// For calls that may make work or complete some.
@@ -50,7 +52,7 @@ impl Handle {
     }
 
     pub(crate) fn queue(&self) -> &CompletionQueue {
-        &self.queue
+        &self.0.queue
     }
 
     /// `None` means that `timeout` passed.
@@ -59,23 +61,32 @@ impl Handle {
         milestone: Milestone,
         timeout: Option<Duration>,
     ) -> Option<Result<()>> {
-        let reached =
-            self.queue.0.waiting.wait(self.pair.on_change(), timeout, || self.reached(milestone));
+        let reached = self
+            .0
+            .queue
+            .0
+            .waiting
+            .wait(self.0.pair.on_change(), timeout, || self.reached(milestone));
         reached.unwrap_or_else(|error| Some(Err(error)))
     }
 
     #[cfg(feature = "tokio")]
     pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
-        self.queue.0.waiting.wait_async(self.pair.on_change(), || self.reached(milestone)).await?
+        self.0
+            .queue
+            .0
+            .waiting
+            .wait_async(self.0.pair.on_change(), || self.reached(milestone))
+            .await?
     }
 
     /// In a forked child, closes its copy of the socket. A device's objects are the parent's to destroy.
     pub(crate) fn disown(&self) {
-        self.pair.disown(|link| !link.is_offloaded());
+        self.0.pair.disown(|link| !link.is_offloaded());
     }
 
     fn reached(&self, milestone: Milestone) -> Option<Result<()>> {
-        let locked = self.pair.lock()?;
+        let locked = self.0.pair.lock()?;
         locked.reached(milestone, locked.status())
     }
 }

@@ -58,6 +58,14 @@ pub(crate) enum Milestone {
     Finished,
 }
 
+/// What else a revocation did.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Revoked {
+    Quietly,
+    /// It may have ended a watch or the connection, so the link must be settled.
+    WithEffects,
+}
+
 /// Evaluates the first expression for TCP, and the second for a device.
 macro_rules! either {
     ($carrier:expr, $link:ident => $tcp:expr, $rnic:expr) => {
@@ -130,12 +138,15 @@ impl Link {
         }
     }
 
-    pub(crate) fn revoke(&mut self, stag: Stag) {
+    pub(crate) fn revoke(&mut self, stag: Stag) -> Revoked {
         either!(&mut self.carrier, link => {
-            link.stream_mut().unwatch(stag);
             // The domain is this link's alone, so under its lock no access is under way.
             link.domain().revoke(stag).expect("only its handle revokes a region");
-        }, link.revoke(stag))
+            if link.stream_mut().unwatch(stag).is_none() {
+                return Revoked::Quietly;
+            }
+        }, link.revoke(stag));
+        Revoked::WithEffects
     }
 
     pub(crate) fn watch_memory(&mut self, stag: Stag, id: u64) -> Result<()> {

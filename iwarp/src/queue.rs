@@ -33,6 +33,8 @@ pub(crate) struct Shared {
     pub(crate) entries: Arc<engine::CompletionQueue<Completion>>,
     /// How many responders wait for their first FPDU.
     pub(crate) held: Arc<AtomicUsize>,
+    #[cfg(feature = "tokio")]
+    taken_by_tasks: AtomicUsize,
     /// A poll in a forked child has said what is wrong.
     told_of_fork: AtomicBool,
 }
@@ -54,6 +56,11 @@ impl CompletionQueue {
     /// In a forked child, an inherited queue gives one completion with [`Error::Forked`], and no other.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
+        if self.has_completions()
+            && let found @ Some(_) = self.0.entries.pop()
+        {
+            return found;
+        }
         self.poll_with(engine::CompletionQueue::pop)
             .unwrap_or_else(|error| self.tell_of_fork(error))
     }
@@ -63,6 +70,9 @@ impl CompletionQueue {
     /// With many small operations this is cheaper than a [`poll`](Self::poll) for each.
     pub fn poll_all(&self, out: &mut Vec<Completion>) -> usize {
         let before = out.len();
+        if self.has_completions() && self.0.entries.take_all(out) > 0 {
+            return out.len() - before;
+        }
         if let Err(error) = self.poll_with(|entries| (entries.take_all(out) > 0).then_some(())) {
             out.extend(self.tell_of_fork(error));
         }
@@ -78,6 +88,11 @@ impl CompletionQueue {
     #[inline]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         let Shared { waiting, entries, .. } = &*self.0;
+        if self.has_completions()
+            && let Some(completion) = entries.pop()
+        {
+            return Ok(completion);
+        }
         waiting
             .wait(entries.on_completion(), timeout.into(), || entries.pop())?
             .ok_or_else(|| self.elapsed())
@@ -103,6 +118,13 @@ impl CompletionQueue {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&self) -> Result<Completion> {
         let Shared { waiting, entries, .. } = &*self.0;
+        // A busy consumer yields now and then, but not in the middle of every batch.
+        if self.has_completions()
+            && !self.owes_budget()
+            && let Some(completion) = entries.pop()
+        {
+            return Ok(completion);
+        }
         waiting.wait_async(entries.on_completion(), || entries.pop()).await
     }
 
@@ -116,7 +138,14 @@ impl CompletionQueue {
     pub(crate) fn on(shard: io::Result<Shard>) -> Result<Self> {
         let shard = shard.map_err(|cause| Error::io("creating a completion queue", cause))?;
         let (entries, held, told_of_fork) = Default::default();
-        Ok(Self(Arc::new(Shared { waiting: Waiting::new(shard), entries, held, told_of_fork })))
+        Ok(Self(Arc::new(Shared {
+            waiting: Waiting::new(shard),
+            entries,
+            held,
+            #[cfg(feature = "tokio")]
+            taken_by_tasks: 0.into(),
+            told_of_fork,
+        })))
     }
 
     pub(crate) fn push(&self, completion: Completion) {
@@ -129,20 +158,31 @@ impl CompletionQueue {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Whether there is likely to be a completion, and nothing to do before it is taken.
     #[inline(always)]
+    fn has_completions(&self) -> bool {
+        let Shared { waiting, entries, .. } = &*self.0;
+        entries.len_hint() > 0 && !waiting.shard.is_poll_overdue() && !waiting.shard.is_inherited()
+    }
+
+    #[inline(never)]
     fn poll_with<T>(
         &self,
         mut take: impl FnMut(&engine::CompletionQueue<Completion>) -> Option<T>,
     ) -> Result<Option<T>> {
         let Shared { waiting, entries, .. } = &*self.0;
         waiting.check()?;
-        if entries.len_hint() > 0
-            && !waiting.shard.is_poll_overdue()
-            && let Some(value) = take(entries)
-        {
-            return Ok(Some(value));
-        }
         Ok(waiting.poll(entries.on_completion(), || take(entries)))
+    }
+
+    /// Whether this completion is one of the few that count against a task's budget.
+    #[cfg(feature = "tokio")]
+    #[inline(always)]
+    fn owes_budget(&self) -> bool {
+        const COMPLETIONS_PER_UNIT: usize = 16;
+        let taken = self.0.taken_by_tasks.load(Ordering::Relaxed).wrapping_add(1);
+        self.0.taken_by_tasks.store(taken, Ordering::Relaxed);
+        taken.is_multiple_of(COMPLETIONS_PER_UNIT)
     }
 
     #[cold]

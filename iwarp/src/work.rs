@@ -32,13 +32,13 @@ pub struct Work<'a> {
 
 impl<'a> Work<'a> {
     /// A Send, which fills the peer's next receive.
-    #[inline]
+    #[inline(always)]
     pub fn send(id: u64, payload: impl Into<Payload<'a>>) -> Self {
         Self::new(id, Operation::SEND, payload.into())
     }
 
     /// An RDMA Write of `payload` to the start of `to`.
-    #[inline]
+    #[inline(always)]
     pub fn write(id: u64, payload: impl Into<Payload<'a>>, to: RemoteBuffer) -> Self {
         let payload = payload.into();
         let fits = payload.len() as u64 <= to.len;
@@ -47,7 +47,7 @@ impl<'a> Work<'a> {
     }
 
     /// An RDMA Read from the start of `from`, of as many bytes as `sink` is long.
-    #[inline]
+    #[inline(always)]
     pub fn read(id: u64, sink: impl Into<Sink>, from: RemoteBuffer) -> Self {
         let memory = sink.into().0;
         let fits = memory.len() as u64 <= from.len;
@@ -134,7 +134,7 @@ impl<'a> Work<'a> {
     ///
     /// In a long run of posts, leave some signalled: after [`Error::QueueFull`], only a completion
     /// tells that there is room again.
-    #[inline]
+    #[inline(always)]
     pub fn unsignalled(mut self) -> Self {
         self.inner.signalled = false;
         self
@@ -155,7 +155,7 @@ impl<'a> Work<'a> {
         self.inner.buffer.into_memory()
     }
 
-    #[inline]
+    #[inline(always)]
     fn new(id: u64, operation: Operation, Payload { memory, copied }: Payload<'a>) -> Self {
         let flaw = memory.flaw();
         Self { inner: rdmap::Work::new(id, operation, memory.into()), copied, flaw }.require(
@@ -168,7 +168,7 @@ impl<'a> Work<'a> {
         Self::new(id, operation, Memory::None.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn require(mut self, holds: bool, flaw: &'static str) -> Self {
         if !holds {
             self.flaw.get_or_insert(flaw);

@@ -10,7 +10,7 @@ use std::{
 use iwarp_rdmap::ddp::{Access, AccessError, Grant, Key, Keys, Stag};
 
 use super::pin::{Pin, outwait};
-use crate::sync::{Arc, Mutex, MutexGuard};
+use crate::sync::{Arc, Mutex, MutexGuard, atomic::fence};
 
 /// A table of keys that any number of queue pairs share, on any threads.
 ///
@@ -258,10 +258,13 @@ impl Domain {
     fn finish_revoking<'a>(
         &'a self,
         mut table: MutexGuard<'a, Table>,
-        mut pin: Arc<Pin>,
+        pin: Arc<Pin>,
         region: Option<Stag>,
     ) {
-        if Arc::get_mut(&mut pin).is_none() {
+        let in_use = Arc::strong_count(&pin) > 1;
+        // As in `Arc`: the accesses that are over must be seen to be.
+        fence(Ordering::Acquire);
+        if in_use {
             drop(table);
             outwait(pin);
             table = self.0.lock();

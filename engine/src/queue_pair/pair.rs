@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     completion_queue::{Added, CompletionQueue},
-    gathering::{Gathering, Post},
+    gathering::{Gathering, Post, Verdict},
     shard::{Events, Next, Ran, Readiness, Registration, Shard, Task, Turn, Urgency},
     signal::Signal,
     sync::{FairMutex, MutexGuard, contain},
@@ -159,7 +159,7 @@ impl<L: Link> Locked<'_, L> {
     /// Notes that work was added to the link, and sends it unless it is to be gathered.
     #[inline(always)]
     pub fn posted(&mut self, post: Post) {
-        if !self.guarded().gathering.pending && post != Post::Listed {
+        if post != Post::Listed && !self.guarded_mut().gathering.absorbs() {
             self.send_or_gather(post);
         }
     }
@@ -167,27 +167,32 @@ impl<L: Link> Locked<'_, L> {
     /// Whether posts are waiting to share a system call.
     #[inline]
     pub fn is_gathering(&self) -> bool {
-        self.guarded().gathering.pending
+        self.guarded().gathering.is_pending()
     }
 
     /// Sends what has been posted, as far as there is room.
     pub fn flush(&mut self) {
-        self.guarded_mut().gathering.pending = false;
+        self.flush_from(self.pair.registration.shard().now());
+    }
+
+    #[inline]
+    fn flush_from(&mut self, start: Instant) {
+        self.guarded_mut().gathering.end(|| start);
         self.change(|link, cx| link.transmit(Transmit::Everything, cx));
         let shard = self.pair.registration.shard();
-        shard.activity().note_lone_post(shard.now());
+        shard.activity().note_transmission(start, shard.now());
     }
 
     #[inline(never)]
     fn send_or_gather(&mut self, post: Post) {
         let (shard, queue) =
             (self.pair.registration.shard(), &self.pair.queues[Queue::Send as usize]);
-        let gathering = &mut self.guarded_mut().gathering;
-        if gathering.begins_with(post, queue.is_caught_up(), shard.activity(), || shard.now()) {
-            gathering.pending = true;
-            self.wake(Urgency::Soon);
-        } else {
-            self.flush();
+        let now = shard.now();
+        match self.guarded_mut().gathering.judge(post, queue.is_caught_up(), shard.activity(), now)
+        {
+            Verdict::Send => self.flush_from(now),
+            Verdict::Gather => self.wake(Urgency::Soon),
+            Verdict::Join => {}
         }
     }
 
@@ -323,14 +328,18 @@ impl<L: Link> Inner<L> {
 impl<L: Link> Task for Inner<L> {
     fn run(&self, events: Events, turn: Turn) -> Ran {
         let mut locked = self.lock();
-        let gathered = mem::take(&mut locked.guarded_mut().gathering.pending);
+        let in_time = locked.guarded_mut().gathering.end(|| self.registration.shard().now());
         let transmit = match turn {
-            Turn::Leased | Turn::Spinning(_) if gathered => Transmit::Streaming,
+            Turn::Leased | Turn::Spinning(_) if in_time.is_some() => Transmit::Streaming,
             _ => Transmit::Everything,
         };
         let ((), ran) = locked.drive(turn, |link, cx| {
             link.receive(&events, cx);
+            let served = cx.io.found_work;
             link.transmit(transmit, cx);
+            if in_time == Some(true) {
+                cx.io.found_work = served;
+            }
         });
         // After the input, so that what has arrived counts even if this turn comes late.
         match events.readiness.contains(Readiness::DEADLINE) {
@@ -343,7 +352,8 @@ impl<L: Link> Task for Inner<L> {
 impl<L: Link> Resume for Inner<L> {
     fn resume(&self) {
         if !self.registration.shard().is_inherited() {
-            self.registration.shard().activity().note_lone_post(self.registration.shard().now());
+            let now = self.registration.shard().now();
+            self.registration.shard().activity().note_transmission(now, now);
             self.lock().change(|link, cx| {
                 link.receive(&Events::default(), cx);
                 link.transmit(Transmit::Everything, cx);

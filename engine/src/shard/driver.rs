@@ -20,9 +20,10 @@ use super::{
     worker::{Assignment, Cause, Served},
 };
 use crate::{
+    activity::{Activity, Interval},
     clock::Clock,
     fork::Process,
-    gathering::Activity,
+    preemption::take_preempted_time,
     progress::{Expiry, FLUSH_DELAY, PROMPT, Progress, Visit},
     signal::Signal,
     sync::{Mutex, MutexGuard},
@@ -173,10 +174,11 @@ impl Core {
         let start = self.source.now();
         let mut state = self.lock();
         if caller == Caller::Passing {
-            self.activity.note_turn();
+            self.activity.begin_turn();
+            self.activity.end_turn(start);
             return self.hand_over(self.turn(state, start, Turn::Occasional).0);
         }
-        let mut absence = self.activity.absence(start);
+        let Interval { absent: mut absence, present } = self.since_last_turn(start);
         if caller == Caller::Prompted && (state.progress.is_leased() || absence < EPOLL_INTERVAL) {
             absence = Duration::ZERO;
         }
@@ -189,11 +191,11 @@ impl Core {
             }
             turn => turn,
         };
-        self.activity.note_turn();
+        self.activity.begin_turn();
         let (state, found_work) = self.turn(state, start, turn);
         // A turn that found nothing is too short to be worth a second look at the clock.
         let now = if found_work { self.source.now() } else { start };
-        self.leave(state, Visit { absence, found_work, presence: now - start }, now);
+        self.leave(state, Visit { absence, found_work, presence: present + (now - start) }, now);
     }
 
     /// Makes a task ready, from outside a turn.
@@ -252,6 +254,15 @@ impl Core {
     }
 
     #[inline]
+    fn since_last_turn(&self, now: Instant) -> Interval {
+        let mut interval = self.activity.since_last_turn(now);
+        if interval.absent > PROMPT && self.worker.is_some() {
+            interval.absent = interval.absent.saturating_sub(take_preempted_time(now));
+        }
+        interval
+    }
+
+    #[inline]
     fn expected_back(&self, state: &State) -> Turn {
         match self.worker.is_none() || state.progress.is_leased() {
             true => Turn::Leased,
@@ -262,12 +273,14 @@ impl Core {
     #[inline]
     fn leave(&self, mut state: Locked<'_>, visit: Visit, now: Instant) {
         state.visitors -= 1;
-        self.activity.note_active(now);
+        self.activity.end_turn(now);
         if let Some(worker) = &self.worker
             && let Some(term) = state.progress.visited(visit, now)
         {
             state.flush_due = false;
             worker.set_timer(term);
+            // Only a preemption within the next absence is to count.
+            take_preempted_time(now);
         }
         self.hand_over(state);
     }
@@ -376,7 +389,7 @@ impl Served for Core {
         }
         let (mut state, found_work) = self.turn(state, now, Turn::Occasional);
         if found_work && expiry == Expiry::Lapsed {
-            state.progress.lapsed(now);
+            state.progress.lapsed();
         }
         self.hand_over(state);
     }
@@ -395,8 +408,8 @@ impl<'a> Stay<'a> {
         let mut state = core.lock();
         (state.visitors, state.waiters) = (state.visitors + 1, state.waiters + 1);
         core.update_watch(&mut state);
-        let absence = core.activity.absence(now);
-        let visit = Visit { absence, found_work: false, presence: Duration::ZERO };
+        let Interval { absent: absence, present: presence } = core.since_last_turn(now);
+        let visit = Visit { absence, found_work: false, presence };
         Self { core, visit, awake_since: now, turned: false }
     }
 
@@ -405,7 +418,7 @@ impl<'a> Stay<'a> {
     pub(super) fn step(&mut self, sleeper: &Arc<Sleeper>, limit: Option<Duration>) {
         let core = self.core;
         let mut state = core.lock();
-        core.activity.note_turn();
+        core.activity.begin_turn();
         let first = !std::mem::replace(&mut self.turned, true);
         // Only a turn that does not sleep can tell what was waiting after an absence.
         let judged = first && self.visit.absence > PROMPT && state.progress.is_leased();
@@ -453,7 +466,7 @@ impl Drop for Stay<'_> {
         let now = self.core.source.now();
         let mut state = self.core.lock();
         state.waiters -= 1;
-        let presence = now.saturating_duration_since(self.awake_since);
+        let presence = self.visit.presence + now.saturating_duration_since(self.awake_since);
         self.core.leave(state, Visit { presence, ..self.visit }, now);
     }
 }

@@ -17,9 +17,9 @@ use super::{
     worker::{Assignment, processors},
 };
 use crate::{
+    activity::Activity,
     clock::Clock,
     fork::PerProcess,
-    gathering::Activity,
     signal::{Signal, WaiterId},
 };
 

@@ -64,7 +64,12 @@ impl Memory {
     /// The total length.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.as_slice().map_or_else(|| self.list_len(), <[u8]>::len)
+        // Few arms make a comparison, which is quicker here than a jump table.
+        match self {
+            Self::Buffer(buffer) => buffer.len(),
+            Self::Shared(buffer) => buffer.len(),
+            _ => self.list_len(),
+        }
     }
 
     /// Whether the total length is zero.
@@ -92,7 +97,7 @@ impl Memory {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flaw(&self) -> Option<&'static str> {
         let count = match self {
             Self::List(list) => list.len(),
@@ -186,9 +191,18 @@ impl Memory {
     #[inline(always)]
     pub(super) fn piece(&self, offset: usize) -> &[u8] {
         match self {
+            Self::Buffer(buffer) => &buffer[offset..],
+            Self::Shared(buffer) => &buffer[offset..],
+            _ => self.list_piece(offset),
+        }
+    }
+
+    #[inline(never)]
+    fn list_piece(&self, offset: usize) -> &[u8] {
+        match self {
             Self::List(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
             Self::SharedList(list) => locate(list, offset).map_or(&[], |(i, at)| &list[i][at..]),
-            _ => &self.as_slice().unwrap_or_default()[offset..],
+            _ => &[],
         }
     }
 

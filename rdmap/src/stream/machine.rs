@@ -130,7 +130,7 @@ impl<B: Source + Sink + Default> Stream<B> {
     /// Adds `work` to the send queue. It may be posted before startup, and waits for it.
     ///
     /// `check_sink` is asked whether a Read into a tagged buffer may write so many bytes there.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         work: Work<B>,
@@ -171,9 +171,9 @@ impl<B: Source + Sink + Default> Stream<B> {
         }
     }
 
-    /// Ends any watch on `stag`, as [`Outcome::Closed`].
-    pub fn unwatch(&mut self, stag: Stag) {
-        self.watches.end(stag, Outcome::Closed);
+    /// Ends any watch on `stag`, as [`Outcome::Closed`], and gives its id.
+    pub fn unwatch(&mut self, stag: Stag) -> Option<u64> {
+        self.watches.end(stag, Outcome::Closed)
     }
 
     /// The next finished operation. Each of the two queues completes in posting order.
@@ -294,7 +294,7 @@ impl<B: Source + Sink + Default> Stream<B> {
         self.counters
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(
         &self,
         work: &Work<B>,
