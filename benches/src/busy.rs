@@ -271,7 +271,9 @@ fn bare_read_of_computer(duration: Duration) -> Result<f64> {
                 &socket,
                 |_| Ok((&socket).write_all(&[0; 64])?),
                 || {
-                    while !over.load(Ordering::Relaxed) {}
+                    while !over.load(Ordering::Relaxed) {
+                        spin_loop();
+                    }
                     Ok(())
                 },
             )
@@ -341,7 +343,9 @@ fn reads_beside_copies(within: bool, duration: Duration) -> Result<f64> {
             Ok(())
         },
         |end| {
-            while !copying.load(Ordering::Relaxed) {}
+            while !copying.load(Ordering::Relaxed) {
+                spin_loop();
+            }
             let mut sink = Some(Buffer::zeroed(64));
             let each = time(duration, || {
                 end.connection.read(0, sink.take().context("the sink")?, end.remote)?;

@@ -1,13 +1,15 @@
 #![allow(unsafe_code)]
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use iwarp_engine::rdmap::ddp::Access;
 
 use crate::{
     error::{Error, Result},
     handle::Handle,
-    link::Revoked,
     memory::{Buffer, Exposable, PostError, Range, RemoteBuffer},
 };
 
@@ -35,6 +37,7 @@ pub struct Exposed<M = Buffer> {
     remote: RemoteBuffer,
     /// Absent once it is revoked.
     memory: Option<M>,
+    watched: AtomicBool,
 }
 
 impl<M: Exposable> Exposed<M> {
@@ -49,11 +52,23 @@ impl<M: Exposable> Exposed<M> {
             true => Err(Error::Invalid("a SharedBuffer can be exposed for reading only")),
             false => {
                 // SAFETY: the memory stays here, and is not lent, until it is revoked.
-                connection.lock().and_then(|mut link| unsafe { link.expose(range, access, base) })
+                unsafe {
+                    match connection.keys() {
+                        Some(keys) => keys.register(range, access, (None, base.unwrap_or(0))),
+                        None => {
+                            connection.lock().and_then(|mut link| link.expose(range, access, base))
+                        }
+                    }
+                }
             }
         };
         match exposed {
-            Ok(remote) => Ok(Self { connection: connection.clone(), remote, memory: Some(memory) }),
+            Ok(remote) => Ok(Self {
+                connection: connection.clone(),
+                remote,
+                memory: Some(memory),
+                watched: false.into(),
+            }),
             Err(error) => Err(PostError { error, memory }),
         }
     }
@@ -79,6 +94,7 @@ impl<M: Exposable> Exposed<M> {
     /// one has since the last such completion. Revocation, a newer watch and the peer's clean close
     /// end it with [`Outcome::Closed`](crate::Outcome::Closed).
     pub fn watch(&self, id: u64) -> Result<()> {
+        self.watched.store(true, Ordering::Relaxed);
         self.connection.change(|link, _| link.watch_memory(self.remote.stag, id))?
     }
 
@@ -100,11 +116,10 @@ impl<M: Exposable> Exposed<M> {
 impl<M> Exposed<M> {
     fn take(&mut self) -> Option<M> {
         self.memory.as_ref()?;
-        // In a forked child, no thread serves the peer.
-        if let Ok(mut link) = self.connection.lock()
-            && link.revoke(self.remote.stag) == Revoked::WithEffects
-        {
-            link.change(|_, _| {});
+        match self.connection.keys().filter(|_| !*self.watched.get_mut()) {
+            Some(keys) => keys.revoke(self.remote.stag),
+            // That fails only in a forked child, where no thread serves the peer.
+            None => _ = self.connection.change(|link, _| link.revoke(self.remote.stag)),
         }
         self.memory.take()
     }

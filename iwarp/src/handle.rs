@@ -7,6 +7,7 @@ use iwarp_engine::{Locked, QueuePair, Queues};
 use crate::{
     completion::ConnectionId,
     error::{Error, Result},
+    keys::Keys,
     link::{Carrier, Link, Milestone},
     queue::CompletionQueue,
     report::Context,
@@ -17,6 +18,8 @@ pub(crate) struct Handle(Arc<Share>);
 
 struct Share {
     pair: QueuePair<Link>,
+    /// Present if the connection has been on TCP from the start.
+    keys: Option<Keys>,
     /// A queue with no thread drives its connections only while it has a handle.
     queue: CompletionQueue,
 }
@@ -29,10 +32,15 @@ impl Handle {
     ) -> Result<(Self, ConnectionId)> {
         queue.0.waiting.check()?;
         let (id, entries) = (ConnectionId::next(), &queue.0.entries);
+        let keys = match &carrier {
+            Carrier::Tcp(link) => Some(Keys::of(link)),
+            _ => None,
+        };
         let link = Link::new(carrier, id, queue.0.held.clone(), shares_receives);
         let queues = Queues { send: entries.clone(), receive: entries.clone() };
         Ok((
             Self(Arc::new(Share {
+                keys,
                 pair: QueuePair::new(&queue.0.waiting.shard, queues, link),
                 queue: queue.clone(),
             })),
@@ -49,6 +57,12 @@ impl Handle {
     #[inline]
     pub(crate) fn change<T>(&self, f: impl FnOnce(&mut Link, &mut Context<'_>) -> T) -> Result<T> {
         Ok(self.lock()?.change(f))
+    }
+
+    /// The way to its STags that takes no lock, where there is one.
+    #[inline]
+    pub(crate) fn keys(&self) -> Option<&Keys> {
+        self.0.keys.as_ref().filter(|_| !self.0.pair.shard().is_inherited())
     }
 
     pub(crate) fn queue(&self) -> &CompletionQueue {

@@ -9,6 +9,7 @@ mod error;
 mod exposed;
 mod handle;
 mod incoming;
+mod keys;
 mod link;
 mod listener;
 mod memory;

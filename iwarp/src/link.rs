@@ -11,10 +11,10 @@ use std::{
 };
 
 use iwarp_engine::{
-    self as engine, Events, Receive, Sharing, Status, Step, TcpLink, Transmit,
+    self as engine, Events, Receive, Status, Step, TcpLink, Transmit,
     rdmap::{
-        self, Counters, Kind, Refusal, State, Wait,
-        ddp::{Access, Grant, Stag},
+        self, Counters, Kind, State, Wait,
+        ddp::{Access, Stag},
         mpa::{Frame, Negotiated},
     },
 };
@@ -23,6 +23,7 @@ use crate::{
     backend::Capabilities,
     completion::{Completion, ConnectionId, Event, Outcome},
     error::{Error, Result},
+    keys::Keys,
     memory::{Memory, PostError, Posted, Range, RemoteBuffer},
     report::{Context, Reporter},
     rnic::{self, RnicLink},
@@ -56,14 +57,6 @@ pub(crate) enum Milestone {
     Event(Event),
     /// Both halves are closed.
     Finished,
-}
-
-/// What else a revocation did.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Revoked {
-    Quietly,
-    /// It may have ended a watch or the connection, so the link must be settled.
-    WithEffects,
 }
 
 /// Evaluates the first expression for TCP, and the second for a device.
@@ -133,20 +126,16 @@ impl Link {
     ) -> Result<RemoteBuffer> {
         // SAFETY: the caller's promise.
         unsafe {
-            either!(&mut self.carrier, link => register(link, range, access, (None, base.unwrap_or(0))),
+            either!(&mut self.carrier, link => Keys::of(link).register(range, access, (None, base.unwrap_or(0))),
                 link.expose(range, access, base))
         }
     }
 
-    pub(crate) fn revoke(&mut self, stag: Stag) -> Revoked {
+    pub(crate) fn revoke(&mut self, stag: Stag) {
         either!(&mut self.carrier, link => {
-            // The domain is this link's alone, so under its lock no access is under way.
-            link.domain().revoke(stag).expect("only its handle revokes a region");
-            if link.stream_mut().unwatch(stag).is_none() {
-                return Revoked::Quietly;
-            }
-        }, link.revoke(stag));
-        Revoked::WithEffects
+            link.stream_mut().unwatch(stag);
+            Keys::of(link).revoke(stag);
+        }, link.revoke(stag))
     }
 
     pub(crate) fn watch_memory(&mut self, stag: Stag, id: u64) -> Result<()> {
@@ -238,8 +227,9 @@ impl Link {
         let posted = device.surrender(&cx.io);
         for (remote, range, access) in posted.regions {
             // SAFETY: it was exposed on the device under the same promise.
-            let exposed =
-                unsafe { register(tcp, range, access, (Some(remote.stag), remote.offset)) };
+            let exposed = unsafe {
+                Keys::of(tcp).register(range, access, (Some(remote.stag), remote.offset))
+            };
             exposed.expect("one connection's regions have distinct STags");
         }
         for (id, memory) in posted.receives {
@@ -367,29 +357,6 @@ fn settle_tcp(
         );
     });
     status
-}
-
-/// Gives `range` a key that is valid on `link` alone: `stag` if there is one, from tagged offset `base`.
-///
-/// # Safety
-///
-/// As for [`Link::expose`].
-unsafe fn register(
-    link: &TcpLink<Posted>,
-    range: Range,
-    access: Access,
-    (stag, base): (Option<Stag>, u64),
-) -> Result<RemoteBuffer> {
-    let (start, len) = (range.bytes.cast(), range.bytes.len());
-    let sharing =
-        if range.is_shared() { Sharing::Stream(link.id()) } else { Sharing::Exclusive(link.id()) };
-    let region = engine::Region { start, grant: Grant { base, len, access }, sharing };
-    // SAFETY: the caller's promise. A range that is not shared is written only under the link's lock.
-    match unsafe { link.domain().register(region, stag) } {
-        Ok(stag) => Ok(RemoteBuffer { stag, offset: base, len: len as u64 }),
-        Err(engine::KeyError::Range(_)) => Err(Refusal::Wrap.into()),
-        Err(_) => Err(Error::Invalid("a connection is limited to 2^23 exposed regions")),
-    }
 }
 
 #[cold]

@@ -15,8 +15,8 @@ use crate::Frame;
 
 /// Decides, for one connection at a time, what becomes of the early-FPDU rule.
 ///
-/// The default methods are those of [`Tolerant`]. Both are called while the connection is being
-/// driven, so they must not block or call back into it.
+/// The default methods are those of [`Tolerant`]. Both are called with no lock held. The second
+/// may run on a thread that serves other connections too, so it should not block.
 pub trait StartupPolicy: Any + Debug + Send + Sync {
     /// Asked of a responder as it accepts the Request of `initiator`.
     fn responder(&self, initiator: Peer<'_>) -> FirstSend {

@@ -171,9 +171,9 @@ impl<B: Source + Sink + Default> Stream<B> {
         }
     }
 
-    /// Ends any watch on `stag`, as [`Outcome::Closed`], and gives its id.
-    pub fn unwatch(&mut self, stag: Stag) -> Option<u64> {
-        self.watches.end(stag, Outcome::Closed)
+    /// Ends any watch on `stag`, as [`Outcome::Closed`].
+    pub fn unwatch(&mut self, stag: Stag) {
+        self.watches.end(stag, Outcome::Closed);
     }
 
     /// The next finished operation. Each of the two queues completes in posting order.
