@@ -1,9 +1,11 @@
 //! `iwarp decode`, on captures recorded in the siw lab.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 const RPING: &str = "tests/fixtures/rping.pcap";
 const TERMINATE: &str = "tests/fixtures/terminate.pcapng";
@@ -20,6 +22,12 @@ fn decode(arguments: &[&str]) -> (i32, String, String) {
     let text = |bytes| String::from_utf8(bytes).unwrap();
     let code = output.status.code().unwrap();
     (code, text(output.stdout), text(output.stderr))
+}
+
+fn saved(bytes: &[u8]) -> NamedTempFile {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(bytes).unwrap();
+    file
 }
 
 #[test]
@@ -63,7 +71,7 @@ fn standard_input_is_decoded_as_it_comes() {
     let mut input = child.stdin.take().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
 
-    input.write_all(&std::fs::read(RPING).unwrap()[..2000]).unwrap();
+    input.write_all(&fs::read(RPING).unwrap()[..2000]).unwrap();
     assert!(lines.next().unwrap().unwrap().contains("Request"));
     drop(input);
     assert!(lines.last().unwrap().unwrap().contains("cut off"));
@@ -81,4 +89,61 @@ fn what_is_no_capture_gets_one_line() {
         assert_eq!((code, lines.as_str(), error.lines().count()), (1, "", 1));
         assert!(error.contains(path) && error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn rotated_files_are_one_capture() {
+    let file = fs::read(RPING).unwrap();
+    // The ninth record is in the middle of the connection.
+    let skip = |at: usize, _| {
+        at + 16 + u32::from_le_bytes(file[at + 8..][..4].try_into().unwrap()) as usize
+    };
+    let (first, rest) = file.split_at((0..8).fold(24, skip));
+    let files = [saved(first), saved(&[&file[..24], rest].concat())];
+    let paths = files.each_ref().map(|it| it.path().to_str().unwrap());
+    assert_eq!(decode(&paths), decode(&[RPING]));
+
+    let (code, lines, error) = decode(&[paths[0], "Cargo.toml"]);
+    assert!(code == 1 && lines.contains("Request") && error.contains("Cargo.toml"), "{error}");
+}
+
+#[test]
+fn check_fails_without_iwarp_or_without_the_end() {
+    let file = fs::read(RPING).unwrap();
+    for (len, cause) in [(24, "found no iWARP"), (2000, "cut off, so the check is not complete")] {
+        let part = saved(&file[..len]);
+        let path = part.path().to_str().unwrap();
+        let (code, _, error) = decode(&["--check", path]);
+        assert!(code == 1 && error.contains(cause), "{error}");
+        assert_eq!(decode(&[path]).0, 0);
+    }
+}
+
+/// A zstd frame whose raw blocks hold the headers of the file and of each
+/// packet, and whose run-length blocks hold 128 KiB of zeros each.
+#[test]
+fn a_file_that_expands_to_a_gigabyte_is_streamed() {
+    const LEN: u32 = 128 << 10;
+    const PACKETS: usize = 8192;
+    let block = |len: u32, kind: u32, bytes: &[u8]| {
+        [&(len << 3 | kind << 1).to_le_bytes()[..3], bytes].concat()
+    };
+    let record = [0, 0, LEN, LEN].map(u32::to_le_bytes).concat();
+    let file = saved(
+        &[
+            b"\x28\xb5\x2f\xfd\x00\x38".to_vec(),
+            block(24, 0, &fs::read(RPING).unwrap()[..24]),
+            [block(16, 0, &record), block(LEN, 1, &[0])].concat().repeat(PACKETS),
+            vec![1, 0, 0],
+        ]
+        .concat(),
+    );
+    let output = Command::new("sh")
+        .args(["-c", r#"ulimit -d 65536 && exec "$0" decode "$1""#, env!("CARGO_BIN_EXE_iwarp")])
+        .arg(file.path())
+        .output()
+        .unwrap();
+    let summary = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && summary.starts_with("8192 packets, 0 iWARP"), "{summary}");
+    assert!(!summary.contains("cut off"), "{summary}");
 }

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use super::event::{Flow, Gap, Kind, Stamp};
+use super::output::Output;
 use super::packet::Packet;
-use super::session::Session;
+use super::session::{Report, Session};
+use super::summary::Reason;
 use super::tcp::{Piece, Stream};
-use super::{Flow, Gap, Kind, Output, Stamp};
 
 /// Every TCP connection, since MPA can begin at any point of one.
 ///
@@ -25,6 +27,9 @@ struct Connection {
     upper: Upper,
     reset: bool,
     last: Stamp,
+    packets: u64,
+    /// The packets that brought nothing new.
+    repeats: u64,
 }
 
 /// What lies above TCP.
@@ -49,7 +54,8 @@ impl Connections {
             Box::new(connection)
         });
         self.memory -= connection.memory();
-        if connection.streams[side].is_reopened_by(packet) {
+        let is_reused = packet.syn && packet.ack.is_none() && connection.is_closing();
+        if is_reused || connection.streams[side].is_reopened_by(packet) {
             connection.finish(output);
             **connection = Connection::new(ends);
         }
@@ -96,6 +102,8 @@ impl Connection {
             upper: Upper { ends, number: None, session: Session::default() },
             reset: false,
             last: Stamp::default(),
+            packets: 0,
+            repeats: 0,
         }
     }
 
@@ -103,6 +111,8 @@ impl Connection {
         let Self { streams, upper, .. } = self;
         self.last = packet.stamp;
         self.reset |= packet.rst;
+        self.packets += 1;
+        self.repeats += u64::from(streams[side].is_past(packet));
         let peer = &mut streams[1 - side];
         let acked = packet.ack.and_then(|it| peer.acknowledge(it, packet.stamp));
         if packet.syn {
@@ -124,6 +134,10 @@ impl Connection {
         for (side, stream) in self.streams.iter_mut().enumerate() {
             stream.finish(&mut self.upper.sink(side, output));
         }
+        match self.upper.number {
+            Some(_) => output.count_undecoded(Reason::Repeated, self.repeats),
+            None => output.count_undecoded(Reason::NotIwarp, self.packets),
+        }
     }
 
     fn is_closing(&self) -> bool {
@@ -144,10 +158,11 @@ impl Upper {
     /// Where the stream of `side` goes.
     fn sink(&mut self, side: usize, output: &mut Output<'_>) -> impl FnMut(Stamp, Piece<'_>) {
         move |stamp, piece| {
-            self.session.handle(side, piece, &mut |side, kind| {
+            let sink = &mut |side, stamp, kind| {
                 let number = *self.number.get_or_insert_with(|| output.count_connection());
                 output.report(stamp, Some(flow(number, self.ends, side)), kind);
-            });
+            };
+            self.session.handle(side, piece, &mut Report { stamp, sink });
         }
     }
 }

@@ -1,6 +1,5 @@
 //! What the decoder reports.
 
-use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -9,8 +8,6 @@ use iwarp_rdmap::Fault;
 use iwarp_rdmap::ddp::Header;
 use iwarp_rdmap::mpa::Frame;
 use iwarp_rdmap::wire::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, Terminate};
-
-use super::Error;
 
 /// One finding. It displays as one line of text, and serializes as one flat object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,22 +129,16 @@ pub struct Violation {
     pub detail: String,
 }
 
-/// The counts of a whole capture.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Packets of every kind.
-    pub packets: u64,
-    /// Packets that the snap length cut short.
-    pub short_packets: u64,
-    /// iWARP connections.
-    pub connections: u64,
-    /// FPDUs.
-    pub fpdus: u64,
-    /// Gaps.
-    pub gaps: u64,
-    /// Violations.
-    pub violations: u64,
+impl Gap {
+    /// The bytes of the stream that it spans, where that is known.
+    pub fn bytes(self) -> Option<u64> {
+        match self {
+            Self::Missing(n) | Self::SnapLength(n) | Self::Skipped(n) | Self::Unfinished(n) => {
+                Some(n)
+            }
+            Self::NoStartup | Self::Forgotten | Self::CutOff => None,
+        }
+    }
 }
 
 impl Violation {
@@ -167,60 +158,4 @@ impl Violation {
 pub(super) struct Stamp {
     pub(super) packet: u64,
     pub(super) time: Duration,
-}
-
-/// Counts events and hands them to the caller, until the caller fails.
-pub(super) struct Output<'a> {
-    report: &'a mut dyn FnMut(&Event) -> io::Result<()>,
-    failure: Option<io::Error>,
-    failed: bool,
-    start: Option<Duration>,
-    summary: Summary,
-}
-
-impl<'a> Output<'a> {
-    pub(super) fn new(report: &'a mut dyn FnMut(&Event) -> io::Result<()>) -> Self {
-        Self { report, failure: None, failed: false, start: None, summary: Summary::default() }
-    }
-
-    pub(super) fn count_packet(&mut self, stamp: Stamp, short: bool) {
-        self.start.get_or_insert(stamp.time);
-        self.summary.packets = stamp.packet;
-        self.summary.short_packets += u64::from(short);
-    }
-
-    /// Gives a new connection its number.
-    pub(super) fn count_connection(&mut self) -> u64 {
-        self.summary.connections += 1;
-        self.summary.connections
-    }
-
-    pub(super) fn report(&mut self, stamp: Stamp, flow: Option<Flow>, kind: Kind) {
-        match kind {
-            Kind::Frame(_) => {}
-            Kind::Fpdu(_) => self.summary.fpdus += 1,
-            Kind::Gap(_) => self.summary.gaps += 1,
-            Kind::Violation(_) => self.summary.violations += 1,
-        }
-        if self.failed {
-            return;
-        }
-        let event = Event {
-            packet: stamp.packet,
-            time: stamp.time.saturating_sub(self.start.unwrap_or_default()),
-            flow,
-            kind,
-        };
-        self.failure = (self.report)(&event).err();
-        self.failed = self.failure.is_some();
-    }
-
-    /// Gives the caller's failure, once.
-    pub(super) fn check(&mut self) -> Result<(), Error> {
-        self.failure.take().map(Error::Write).map_or(Ok(()), Err)
-    }
-
-    pub(super) fn summary(&self) -> Summary {
-        self.summary
-    }
 }

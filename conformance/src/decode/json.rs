@@ -1,11 +1,12 @@
 //! Events as flat objects. Values of 64 bits are hex strings, which no JSON reader rounds.
 
 use iwarp_rdmap::ddp::Target;
-use iwarp_rdmap::mpa::{Frame, FrameKind, RtrSet};
+use iwarp_rdmap::mpa::{Frame, FrameKind};
 use iwarp_rdmap::wire::{Atomic, Opcode};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::{Body, Crc, Event, Fpdu, Gap, Kind};
+use super::event::{Body, Crc, Event, Fpdu, Gap, Kind};
+use super::text::rtr_names;
 
 /// Adds `key: value` pairs to a map.
 macro_rules! put {
@@ -37,11 +38,6 @@ impl Serialize for Event {
         }
         map.end()
     }
-}
-
-pub(super) fn rtr_names(set: RtrSet) -> Vec<String> {
-    let names = set.iter_names().map(|(name, _)| name.to_lowercase());
-    names.collect()
 }
 
 fn put_frame<M: SerializeMap>(map: &mut M, frame: &Frame) -> Result<(), M::Error> {

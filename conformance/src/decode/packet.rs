@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{EtherType, LaxNetSlice, LaxSlicedPacket, LenSource, TransportSlice};
-use pcap_file::DataLink;
+use etherparse::{LaxNetSlice, LaxSlicedPacket, LenSource, TcpSlice, TransportSlice};
 
-use super::Stamp;
+use super::encapsulation::{self, Inner};
+use super::event::Stamp;
 use super::file::Record;
+use super::summary::Reason;
 
 /// A TCP segment.
 pub(super) struct Packet<'a> {
@@ -23,34 +24,46 @@ pub(super) struct Packet<'a> {
     pub(super) missing: usize,
 }
 
-/// The TCP segment in `record`, if it holds one. The error is a link type that is not known.
+/// The TCP segment in `record`, inside any number of tunnels.
 ///
 /// Checksums are not looked at: with offload, a capture holds wrong ones.
-pub(super) fn parse<'a>(record: &Record<'a>) -> Result<Option<Packet<'a>>, DataLink> {
-    let data = record.data;
-    let cooked = |type_at: usize, len: usize| {
-        let (header, rest) = data.split_at_checked(len)?;
-        let ether_type = u16::from_be_bytes([header[type_at], header[type_at + 1]]);
-        Some(LaxSlicedPacket::from_ether_type(EtherType(ether_type), rest))
-    };
-    let ip = |at: usize| LaxSlicedPacket::from_ip(data.get(at..)?).ok();
-    let layers = match record.link {
-        DataLink::ETHERNET => LaxSlicedPacket::from_ethernet(data).ok(),
-        DataLink::LINUX_SLL => cooked(14, 16),
-        DataLink::LINUX_SLL2 => cooked(0, 20),
-        DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => ip(0),
-        DataLink::NULL | DataLink::LOOP => ip(4),
-        link => return Err(link),
-    };
-    Ok(layers.and_then(|layers| tcp(record, layers)))
+pub(super) fn parse<'a>(record: &Record<'a>, stamp: Stamp) -> Result<Packet<'a>, Reason> {
+    let mut inner = encapsulation::in_link(record.link, record.data)?;
+    // Each round takes a header off, so the bytes run out.
+    loop {
+        let layers = match inner {
+            Inner::Ethernet(bytes) => LaxSlicedPacket::from_ethernet(bytes).ok(),
+            Inner::Typed(kind, bytes) => Some(LaxSlicedPacket::from_ether_type(kind, bytes)),
+            Inner::Ip(bytes) => LaxSlicedPacket::from_ip(bytes).ok(),
+        };
+        let layers = layers.filter(|it| it.stop_err.is_none()).ok_or(Reason::Malformed)?;
+        inner = match (&layers.net, &layers.transport) {
+            (Some(net), Some(TransportSlice::Tcp(tcp))) => {
+                return segment(net, tcp, stamp, record.missing).ok_or(Reason::NotTcp);
+            }
+            (_, Some(TransportSlice::Udp(udp))) => {
+                encapsulation::in_udp(udp.destination_port(), udp.payload())?
+            }
+            (Some(net), _) => match net.ip_payload_ref().ok_or(Reason::NotTcp)? {
+                ip if ip.fragmented => return Err(Reason::Fragment),
+                ip => encapsulation::in_ip(ip.ip_number, ip.payload)?,
+            },
+            (None, _) => {
+                let ether = layers.ether_payload().ok_or(Reason::NotTcp)?;
+                encapsulation::in_ether_type(ether.ether_type, ether.payload)?
+            }
+        };
+    }
 }
 
-fn tcp<'a>(record: &Record<'a>, layers: LaxSlicedPacket<'a>) -> Option<Packet<'a>> {
-    let TransportSlice::Tcp(tcp) = layers.transport? else {
-        return None;
-    };
-    let net = layers.net?;
-    let (source, destination, declared): (IpAddr, IpAddr, _) = match &net {
+/// `snapped` is what the snap length cut from the whole packet.
+fn segment<'a>(
+    net: &LaxNetSlice<'a>,
+    tcp: &TcpSlice<'a>,
+    stamp: Stamp,
+    snapped: usize,
+) -> Option<Packet<'a>> {
+    let (source, destination, declared): (IpAddr, IpAddr, _) = match net {
         LaxNetSlice::Ipv4(ip) => {
             let header = ip.header();
             let len = usize::from(header.total_len()).saturating_sub(header.slice().len());
@@ -70,11 +83,11 @@ fn tcp<'a>(record: &Record<'a>, layers: LaxSlicedPacket<'a>) -> Option<Packet<'a
     let missing = match (ip.incomplete, ip.len_source) {
         (true, _) => declared.saturating_sub(ip.payload.len()),
         // Segmentation offload can leave the IP length zero.
-        (false, LenSource::Slice) => record.missing,
+        (false, LenSource::Slice) => snapped,
         (false, _) => 0,
     };
     Some(Packet {
-        stamp: record.stamp,
+        stamp,
         source: SocketAddr::new(source, tcp.source_port()),
         destination: SocketAddr::new(destination, tcp.destination_port()),
         sequence: tcp.sequence_number(),

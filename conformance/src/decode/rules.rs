@@ -9,8 +9,9 @@ use iwarp_rdmap::ddp::{self, AccessError, Header, Target};
 use iwarp_rdmap::mpa::{self, Frame, MAX_ULPDU, NO_NEGOTIATION, RtrSet};
 use iwarp_rdmap::wire::{AtomicRequest, AtomicResponse, Opcode, ReadRequest, Terminate};
 
-use super::scanner::Raw;
-use super::{Body, Crc, Fpdu, Kind, Segment, Violation, startup};
+use super::event::{Body, Crc, Fpdu, Kind, Segment, Violation};
+use super::extent::Raw;
+use super::startup;
 
 #[derive(Default)]
 pub(super) struct Rules {
@@ -61,13 +62,12 @@ impl Rules {
         let rtr = rtr.map_or(RtrSet::empty(), |it| it.rtr);
         self.senders[responder] = sender(answer.map(|it| it.ord), None);
         self.senders[1 - responder] = sender(answer.map(|it| it.ird), Some(rtr));
-        self.unmatched = false;
     }
 
     /// Notes that FPDUs of `side` went unseen.
     pub(super) fn forget(&mut self, side: usize) {
         let sender = &mut self.senders[side];
-        (sender.opening, sender.msn, sender.unfinished) = Default::default();
+        (sender.opening, sender.msn, sender.unfinished, sender.content) = Default::default();
         self.stop_matching();
     }
 
@@ -87,12 +87,24 @@ impl Rules {
         size_of::<Self>() + 8 * MAX_CONTENT + requests.sum::<usize>() * size_of::<Request>()
     }
 
-    /// Reports an FPDU from `side`, and then each rule that it breaks.
-    pub(super) fn examine(&mut self, side: usize, raw: &Raw<'_>, report: &mut impl FnMut(Kind)) {
+    /// Reports an FPDU from `side`, and then each rule that it breaks if it is proven to be one.
+    pub(super) fn examine(
+        &mut self,
+        side: usize,
+        raw: &Raw<'_>,
+        is_proven: bool,
+        report: &mut impl FnMut(Kind),
+    ) {
         let mut broken = Vec::new();
         let sender = &mut self.senders[side];
+        let before = (sender.terminated, sender.told_pad, sender.told_reserved);
         sender.check_framing(raw, &mut broken);
         let segment = sender.read(raw, &mut broken);
+        if !is_proven {
+            (sender.terminated, sender.told_pad, sender.told_reserved) = before;
+            broken.clear();
+            self.forget(side);
+        }
         if let Some(segment) = segment.as_ref().filter(|_| !self.unmatched)
             && let Err(fault) = self.pair(side, segment)
         {
@@ -100,7 +112,7 @@ impl Rules {
             self.stop_matching();
         }
         // What a damaged FPDU seems to say is not held against its sender.
-        let damaged = raw.crc == Crc::Bad || raw.bad_marker.is_some();
+        let damaged = raw.is_damaged();
         if damaged {
             broken = Vec::from_iter(raw.bad_marker.clone());
             broken.extend((raw.crc == Crc::Bad).then(|| Violation::of(mpa::Error::Crc)));
@@ -186,7 +198,7 @@ impl Sender {
     fn read(&mut self, raw: &Raw<'_>, broken: &mut Vec<Violation>) -> Option<Segment> {
         let opening = self.opening.take();
         let mut flag = |fault: Fault| broken.push(Violation::of(fault));
-        let (header, payload) = Header::parse(raw.ulpdu).map_err(|it| flag(it.into())).ok()?;
+        let (header, payload) = Header::parse(&raw.ulpdu).map_err(|it| flag(it.into())).ok()?;
         let mut segment = Segment {
             header,
             opcode: Opcode::of(&header).map_err(&mut flag).ok(),
@@ -229,7 +241,7 @@ impl Sender {
                 }
             }
         }
-        self.check_reserved(raw.ulpdu, &header, opcode, broken);
+        self.check_reserved(&raw.ulpdu, &header, opcode, broken);
         self.check_message(&segment, opening, broken);
         Some(segment)
     }

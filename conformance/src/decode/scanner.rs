@@ -1,365 +1,335 @@
-//! Finds the FPDUs of one direction, and finds them again after a gap or a broken length.
+//! Follows the FPDUs of one direction, and keeps track of how sure their place is.
 
-use std::borrow::Cow;
-use std::mem;
-
-use iwarp_rdmap::ddp::{self, Header};
-use iwarp_rdmap::mpa::{self, Deframer, Framing, MARKER_INTERVAL};
-use iwarp_rdmap::wire::Opcode;
-
-use super::{Crc, Gap, Kind, Violation};
+use super::blame::{Nesting, is_flanked};
+use super::chain::{Goal, Link, PLAUSIBLE, PROOF};
+use super::coverage::Coverage;
+use super::event::{Crc, Gap, Stamp};
+use super::extent::{Extent, Layout, MAX_FPDU, Raw, WORD};
+use super::search::Search;
+use super::trial::{Finding, Trial, Verdict};
+use super::window::{Absent, ORIGIN, Window};
 
 pub(super) struct Scanner {
-    framing: Framing,
-    /// The framing was inferred, perhaps from FPDUs that did not show where markers lie.
-    inferred: bool,
-    /// The offset of `pending` from the first marker position.
-    offset: u64,
-    pending: Vec<u8>,
-    sync: Sync,
+    pub(super) window: Window,
+    known: Known,
+    /// The layouts that the FPDUs so far allow. Empty if they have told nothing.
+    layouts: Vec<Layout>,
+    /// Whether CRC is on, by the startup or by a CRC that matched.
+    crc: Option<bool>,
+    /// The start of the next FPDU, or in a search the next offset to try as a length field.
+    at: u64,
+    place: Place,
+    /// The FPDU before `at` was not sound, so its length may be wrong.
+    is_doubtful: bool,
+    nesting: Nesting,
+    /// The search has come upon FPDUs that were only data.
+    carries_fpdus: bool,
+    search: Search,
+    trial: Option<Trial>,
+    /// The last FPDU that a trial found.
+    previous: Option<Link>,
+    coverage: Coverage,
+}
+
+/// What the startup frames in the capture say about a stream.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Known {
+    pub(super) markers: Option<bool>,
+    pub(super) crc: Option<bool>,
+    /// The window starts right after the sender's frame.
+    pub(super) origin: bool,
 }
 
 pub(super) enum Found<'a> {
-    Fpdu(Raw<'a>),
-    /// A gap, or a violation that loses FPDUs.
-    Other(Kind),
-}
-
-/// An FPDU, or as much of one as the capture holds.
-pub(super) struct Raw<'a> {
-    pub(super) ulpdu_len: u16,
-    pub(super) ulpdu: &'a [u8],
-    pub(super) pad: &'a [u8],
-    pub(super) wire_len: usize,
-    pub(super) markers: usize,
-    pub(super) crc: Crc,
-    /// The first marker that points elsewhere.
-    pub(super) bad_marker: Option<Violation>,
-}
-
-#[derive(Clone, Copy)]
-enum Sync {
-    /// The next FPDU starts at `offset`.
-    Sure,
-    /// It does if the length of the last one, which was damaged, was right.
-    Doubtful,
-    /// It starts so many bytes on, after the rest of one that a gap has cut.
-    Ahead(u64),
-    Searching {
-        skipped: u64,
-        /// The bytes that may yet be spent on false candidates. Keeps a search linear.
-        credit: usize,
+    Fpdu {
+        raw: &'a Raw<'a>,
+        /// The capture proves that this is an FPDU, so its faults are its sender's.
+        is_proven: bool,
     },
+    Gap(Gap),
 }
 
-const SEARCH: Sync = Sync::Searching { skipped: 0, credit: 1 << 20 };
+pub(super) type Sink<'a> = dyn FnMut(Stamp, Found<'_>) + 'a;
 
-/// The length of a marker, and what every FPDU's length is a multiple of.
-const WORD: usize = 4;
+/// Why an FPDU should start at `at`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    /// The lengths lead here from a whole startup.
+    Anchored,
+    /// They lead here from FPDUs that have earned so many points.
+    Inferred(u32),
+    Searching,
+}
+
+enum Outcome {
+    Taken,
+    /// It is faulty, and nothing proves that it is an FPDU.
+    Dismissed,
+}
+
+/// Nothing more can be done until more of the stream comes.
+struct Stalled;
 
 impl Scanner {
-    /// A scanner at the first byte after a startup frame.
-    pub(super) fn new(framing: Framing) -> Self {
-        Self { framing, inferred: false, offset: 0, pending: Vec::new(), sync: Sync::Sure }
-    }
-
-    /// A scanner for a stream that goes on with `input`, if that surely opens with an FPDU.
-    pub(super) fn infer(input: &[u8]) -> Option<Self> {
-        // Other protocols pay for no more than this.
-        let has_version = |at: usize| input.get(at).is_some_and(|byte| byte & 0x3f == 1);
-        if !has_version(2) && !has_version(2 + WORD) {
-            return None;
-        }
-        let scanner = |markers, crc, offset| Self {
-            offset,
-            inferred: true,
-            ..Self::new(Framing { markers, crc })
+    pub(super) fn new(window: Window, known: Known) -> Self {
+        let place = match known {
+            Known { origin: true, markers: Some(_), crc: Some(_) } => Place::Anchored,
+            Known { origin: true, .. } => Place::Inferred(PLAUSIBLE),
+            Known { origin: false, .. } => Place::Searching,
         };
-        let phases = (0..MARKER_INTERVAL as u64).step_by(WORD);
-        let marked = phases.map(|phase| scanner(true, true, phase));
-        let mut with_crc = [scanner(false, true, 0)].into_iter().chain(marked);
-        let is_whole = |it: &Self| {
-            // A receiver ignores the reserved half of a marker, but here it tells one from data.
-            let mut markers = it.markers(0, it.wire_len(input).min(input.len()));
-            it.opens_well(0, input) == Some(true)
-                && markers.all(|at| input[at..].starts_with(&[0, 0]))
-                && it.verifies(input)
+        let mut scanner = Self {
+            window,
+            known,
+            layouts: Vec::new(),
+            crc: known.crc,
+            at: ORIGIN,
+            place,
+            is_doubtful: false,
+            nesting: Nesting::RuledOut,
+            carries_fpdus: false,
+            search: Search::new(),
+            trial: None,
+            previous: None,
+            coverage: Coverage::new(),
         };
-        with_crc.find(is_whole).or_else(|| {
-            // Without a CRC the only proof is a zero CRC field that ends the TCP segment.
-            let bare = scanner(false, false, 0);
-            let fills = bare.wire_len(input) == input.len() && input.ends_with(&[0; WORD]);
-            (fills && is_whole(&bare)).then_some(bare)
-        })
-    }
-
-    pub(super) fn memory(&self) -> usize {
-        self.pending.capacity()
-    }
-
-    /// Takes the next bytes of the stream.
-    pub(super) fn push(&mut self, bytes: &[u8], found: &mut dyn FnMut(Found<'_>)) {
-        if self.pending.is_empty() {
-            let used = self.consume(bytes, false, found);
-            self.pending = bytes[used..].to_vec();
-        } else {
-            let mut pending = mem::take(&mut self.pending);
-            pending.extend_from_slice(bytes);
-            pending.drain(..self.consume(&pending, false, found));
-            self.pending = pending;
+        if place == Place::Anchored {
+            scanner.layouts = scanner.possible_layouts();
         }
+        scanner
     }
 
-    /// Passes over `len` bytes that the capture lacks.
-    pub(super) fn skip(&mut self, len: u64, found: &mut dyn FnMut(Found<'_>)) {
-        self.flush(found);
-        self.offset += len;
-        self.sync = match self.sync {
-            Sync::Ahead(ahead) if ahead >= len => Sync::Ahead(ahead - len),
-            _ => SEARCH,
-        };
-    }
-
-    /// Ends the stream.
-    pub(super) fn finish(&mut self, found: &mut dyn FnMut(Found<'_>)) {
-        if let left @ 1.. = self.flush(found) {
-            found(Found::Other(Kind::Gap(Gap::Unfinished(left as u64))));
-        }
-        self.sync = SEARCH;
-    }
-
-    /// Makes what it can of the pending bytes, which nothing continues. Gives the length of the
-    /// unfinished FPDU among them.
-    fn flush(&mut self, found: &mut dyn FnMut(Found<'_>)) -> usize {
-        let pending = mem::take(&mut self.pending);
-        let used = self.consume(&pending, true, found);
-        let rest = &pending[used..];
-        match self.sync {
-            Sync::Searching { skipped, .. } => {
-                report_skipped(skipped + rest.len() as u64, found);
-                self.offset += rest.len() as u64;
-                return 0;
-            }
-            Sync::Ahead(_) => {}
-            Sync::Sure | Sync::Doubtful => {
-                if self.opens_well(0, rest).is_some() {
-                    self.report_damaged(rest, Crc::Unchecked, found);
-                }
-                self.sync = Sync::Ahead((self.wire_len(rest) - rest.len()) as u64);
-                if self.unmarked(0, rest, 2).len() < 2 {
-                    self.sync = SEARCH;
-                }
-                self.offset += rest.len() as u64;
-            }
-        }
-        rest.len()
-    }
-
-    /// Deals with as much of `input` as it can, and gives that length. `last` says that no more
-    /// follows it.
-    fn consume(&mut self, input: &[u8], last: bool, found: &mut dyn FnMut(Found<'_>)) -> usize {
+    /// Reports all that the bytes in the window decide. `is_iwarp` if the connection is known to be.
+    pub(super) fn run(&mut self, is_iwarp: bool, sink: &mut Sink<'_>) {
         let mut scratch = Vec::new();
-        let mut used = 0;
         loop {
-            let rest = &input[used..];
-            let step = match self.sync {
-                Sync::Ahead(ahead) if ahead <= rest.len() as u64 => {
-                    self.sync = Sync::Doubtful;
-                    Some(ahead as usize)
+            let is_proven = matches!(self.place, Place::Anchored | Place::Inferred(PROOF..));
+            let step = match self.layouts[..] {
+                [layout] if is_proven => self.follow(layout, &mut scratch, sink),
+                _ if is_iwarp || self.coverage.covered > ORIGIN => {
+                    self.try_next(Goal::Locate, &mut scratch, sink)
                 }
-                _ if rest.is_empty() => None,
-                Sync::Ahead(ahead) => {
-                    self.sync = Sync::Ahead(ahead - rest.len() as u64);
-                    Some(rest.len())
-                }
-                Sync::Sure => self.take(rest, &mut scratch, found),
-                Sync::Doubtful => self.opens_well(0, rest).map(|well| {
-                    self.sync = if well { Sync::Sure } else { SEARCH };
-                    0
-                }),
-                Sync::Searching { skipped, credit } => {
-                    self.search(rest, last, skipped, credit, found)
-                }
+                _ if self.carries_fpdus => self.try_next(Goal::Distinguish, &mut scratch, sink),
+                _ => self.try_next(Goal::Recognise, &mut scratch, sink),
             };
-            let Some(len) = step else { return used };
-            used += len;
-            self.offset += len as u64;
+            if step.is_err() {
+                break;
+            }
         }
+        if self.window.has_ended() {
+            return self.coverage.settle(&mut self.window, u64::MAX, gaps(sink));
+        }
+        // A marker may lie before the next candidate.
+        let kept = if self.place == Place::Searching { WORD } else { 0 };
+        self.coverage.pass(&mut self.window, self.at - kept, gaps(sink));
     }
 
-    /// Reports the FPDU that `input` opens with and gives its length, or `None` until it is whole.
+    /// Whether a search has passed more bytes in a row than can lie between two FPDUs.
+    pub(super) fn is_fruitless(&self) -> bool {
+        self.at.saturating_sub(self.coverage.resumed.max(self.coverage.covered)) > 2 * MAX_FPDU
+    }
+
+    /// The bytes of a fruitless search that no [`Gap::Skipped`] has counted yet.
+    pub(super) fn unreported(&self) -> u64 {
+        self.coverage.skipped + self.window.run(self.at - WORD).len() as u64
+    }
+
+    /// The heap memory in use, with the scanner's own.
+    pub(super) fn memory(&self) -> usize {
+        size_of::<Self>()
+            + self.window.memory()
+            + self.layouts.capacity() * size_of::<Layout>()
+            + self.trial.as_ref().map_or(0, Trial::memory)
+    }
+
+    /// Takes the next FPDU of a stream whose place and layout are proven.
+    fn follow(
+        &mut self,
+        layout: Layout,
+        scratch: &mut Vec<u8>,
+        sink: &mut Sink<'_>,
+    ) -> Result<(), Stalled> {
+        let Some(extent) = arrived(Extent::read(&self.window, layout, self.at))? else {
+            let left = self.window.end().saturating_sub(self.at);
+            if left > 0 && self.window.resumption(self.at).is_none() {
+                self.coverage.cover(&self.window, self.at, u64::MAX, gaps(sink));
+            }
+            self.place = Place::Searching;
+            return Ok(());
+        };
+        if self.is_doubtful {
+            if arrived(extent.header(&self.window))?.flatten().is_none() {
+                self.lose_place();
+                return Ok(());
+            }
+            self.is_doubtful = false;
+        }
+        if self.crc.is_none()
+            && !extent.has_zero_crc(&self.window)
+            && extent.has_good_crc(&self.window)
+        {
+            self.crc = Some(true);
+        }
+        self.take(&extent, true, scratch, sink).map(drop)
+    }
+
+    /// Puts the next offset on trial, and takes the FPDU there if it passes.
+    fn try_next(
+        &mut self,
+        goal: Goal,
+        scratch: &mut Vec<u8>,
+        sink: &mut Sink<'_>,
+    ) -> Result<(), Stalled> {
+        let Some(trial) = &mut self.trial else {
+            return self.open_trial();
+        };
+        match trial.poll(&self.window, self.crc, goal) {
+            Verdict::Pending => return Err(Stalled),
+            Verdict::Found(finding) => self.accept(finding, scratch, sink)?,
+            Verdict::Refuted { work, is_data } if self.place == Place::Searching => {
+                self.carries_fpdus |= is_data;
+                self.search.charge(work);
+                self.at += 1;
+            }
+            // A hole says nothing against what is inferred.
+            Verdict::Refuted { .. } if self.window.get(self.at, 32) == Err(Absent::Lost) => {
+                self.place = Place::Searching;
+            }
+            Verdict::Refuted { .. } => self.lose_place(),
+        }
+        self.trial = None;
+        Ok(())
+    }
+
+    fn open_trial(&mut self) -> Result<(), Stalled> {
+        if self.place != Place::Searching {
+            let previous = self.previous.filter(|it| it.extent.end == self.at);
+            self.trial = Some(Trial::expected(self.at, previous, self.possible_layouts()));
+            return Ok(());
+        }
+        let found = self.search.next(&self.window, self.at);
+        let (Ok(at) | Err(at)) = found;
+        self.at = at;
+        if at.saturating_sub(self.coverage.covered) > 2 * MAX_FPDU {
+            self.forget_inference();
+        }
+        match found {
+            Ok(_) if self.known.origin && at % WORD != 0 => self.at += 1,
+            Ok(_) => self.trial = Some(Trial::candidate(&self.window, at, self.possible_layouts())),
+            Err(_) => self.at = self.window.resumption(at).ok_or(Stalled)?,
+        }
+        Ok(())
+    }
+
+    fn accept(
+        &mut self,
+        finding: Finding,
+        scratch: &mut Vec<u8>,
+        sink: &mut Sink<'_>,
+    ) -> Result<(), Stalled> {
+        let Finding { link: link @ Link { extent, points, .. }, is_unanimous, .. } = finding;
+        // The points of later FPDUs do not count: data that looks like a header can lead to true ones.
+        let earned = match self.place {
+            _ if !is_unanimous => 0,
+            Place::Inferred(earned) => (earned + points.max(1)).min(PROOF),
+            _ => points.min(PROOF),
+        };
+        let is_placed = earned == PROOF;
+        if finding.has_good_crc {
+            self.crc = Some(true);
+        }
+        let Outcome::Taken = self.take(&extent, is_placed, scratch, sink)? else { return Ok(()) };
+        self.previous = Some(link);
+        if is_placed {
+            self.layouts = finding.layouts;
+        }
+        if is_placed || finding.is_followed || extent.wire(&self.window).is_ok() {
+            self.place = Place::Inferred(earned);
+        } else {
+            // Nothing vouches for its length, which must not hide what follows.
+            (self.at, self.place) = (extent.field() + WORD, Place::Searching);
+        }
+        Ok(())
+    }
+
+    /// Reports the FPDU in `extent` and moves past it. `is_placed` if its start is proven.
     fn take(
         &mut self,
-        input: &[u8],
+        extent: &Extent,
+        is_placed: bool,
         scratch: &mut Vec<u8>,
-        found: &mut dyn FnMut(Found<'_>),
-    ) -> Option<usize> {
-        let crc = if self.framing.crc { Crc::Good } else { Crc::Off };
-        let error = match self.deframer().peek(input, scratch) {
-            Ok(fpdu) => {
-                let fpdu = fpdu?;
-                found(Found::Fpdu(Raw {
-                    ulpdu_len: fpdu.ulpdu.len() as u16,
-                    ulpdu: fpdu.ulpdu,
-                    pad: fpdu.pad,
-                    wire_len: fpdu.wire_len,
-                    markers: self.markers(0, fpdu.wire_len).count(),
-                    crc,
-                    bad_marker: None,
-                }));
-                let is_valid = |(header, _)| Opcode::of(&header).is_ok();
-                if crc == Crc::Off && !Header::parse(fpdu.ulpdu).is_ok_and(is_valid) {
-                    self.sync = Sync::Doubtful;
-                }
-                return Some(fpdu.wire_len);
+        sink: &mut Sink<'_>,
+    ) -> Result<Outcome, Stalled> {
+        if self.place != Place::Anchored && self.window.awaits(extent.end) {
+            return Err(Stalled);
+        }
+        if self.place == Place::Searching {
+            self.nesting = Nesting::Possible { since: extent.start, filled: None };
+        }
+        // Gaps before it come first.
+        if self.place == Place::Searching || self.window.has_hole() {
+            self.coverage.settle(&mut self.window, extent.start, gaps(sink));
+        }
+        let window = &self.window;
+        if let Some(raw) = arrived(extent.open(window, self.crc == Some(true), scratch))? {
+            let is_sound = raw.is_sound();
+            // If a CRC in a payload gave the idea that CRC is on, only a whole FPDU shows that up.
+            if is_sound && (raw.crc != Crc::Unchecked || self.crc == self.known.crc) {
+                self.nesting.note(extent, window);
             }
-            Err(error) => error,
-        };
-        if self.inferred
-            && let Some(better) = Self::infer(input).filter(|it| it.framing.crc)
-        {
-            *self = better;
-            return Some(0);
-        }
-        let len = self.wire_len(input);
-        let crc = if error == mpa::Error::Crc { Crc::Bad } else { crc };
-        self.report_damaged(&input[..len], crc, found);
-        self.sync = Sync::Doubtful;
-        Some(len)
-    }
-
-    /// Tries `input` as the start of an FPDU. Gives how far to move on, or `None` to wait for more.
-    fn search(
-        &mut self,
-        input: &[u8],
-        last: bool,
-        skipped: u64,
-        mut credit: usize,
-        found: &mut dyn FnMut(Found<'_>),
-    ) -> Option<usize> {
-        let misalignment = (self.offset % WORD as u64) as usize;
-        let len = self.wire_len(input);
-        let is_fpdu = if misalignment != 0 || !self.opens_well(0, input)? || len > credit {
-            false
-        } else if len > input.len() {
-            // With a short snap length no FPDU is whole, but most open a packet.
-            last.then_some(skipped == 0)?
-        } else {
-            credit -= len;
-            let has_proof = self.framing.crc || self.markers(0, len).next().is_some();
-            if has_proof && self.verifies(input) {
-                true
-            } else if self.framing.crc {
-                false
-            } else {
-                // What is left is that it ends with a packet, or at another header.
-                let next = self.opens_well(len, &input[len..]);
-                len == input.len() || next.or(last.then_some(false))?
+            let is_proven = self.place == Place::Anchored
+                || is_sound && raw.crc == Crc::Good
+                || is_placed
+                    && self.nesting == Nesting::RuledOut
+                    && is_flanked(extent, is_sound, window).ok_or(Stalled)?;
+            if !is_sound && !is_proven {
+                self.at += u64::from(self.place == Place::Searching);
+                self.lose_place();
+                return Ok(Outcome::Dismissed);
             }
-        };
-        if is_fpdu {
-            report_skipped(skipped, found);
-            self.sync = Sync::Sure;
-            return Some(0);
+            let stamp = window.stamp(extent.field() + extent.captured(window).len() as u64);
+            sink(stamp, Found::Fpdu { raw: &raw, is_proven });
+            self.is_doubtful = !is_sound;
         }
-        let step = input.len().min(WORD - misalignment);
-        self.sync = Sync::Searching {
-            skipped: skipped + step as u64,
-            credit: credit.saturating_add(64 * step),
-        };
-        Some(step)
+        self.coverage.cover(window, extent.start, extent.end, gaps(sink));
+        self.at = extent.end;
+        Ok(Outcome::Taken)
     }
 
-    /// Reports an FPDU that the deframer will not give: broken, or not all there.
-    fn report_damaged(&self, wire: &[u8], crc: Crc, found: &mut dyn FnMut(Found<'_>)) {
-        let bare = self.unmarked(0, wire, wire.len());
-        let Some((len, rest)) = bare.split_first_chunk() else {
-            return;
-        };
-        let ulpdu_len = u16::from_be_bytes(*len);
-        let wire_len = self.wire_len(wire);
-        found(Found::Fpdu(Raw {
-            ulpdu_len,
-            ulpdu: &rest[..rest.len().min(ulpdu_len.into())],
-            pad: &[],
-            wire_len,
-            markers: self.markers(0, wire_len).count(),
-            crc,
-            bad_marker: self.bad_marker(wire),
-        }));
+    /// Starts a search, because no FPDU is where one should be.
+    fn lose_place(&mut self) {
+        (self.place, self.is_doubtful) = (Place::Searching, false);
+        self.forget_inference();
     }
 
-    /// RFC 5044 section 4.3: a marker points back to the length field, or is zero if it leads.
-    fn bad_marker(&self, wire: &[u8]) -> Option<Violation> {
-        let lead = self.markers(0, 1).count() * WORD;
-        self.markers(0, wire.len()).find_map(|at| {
-            let marker = u32::from_be_bytes(*wire[at..].first_chunk()?);
-            let (offset, due) = (self.offset + at as u64, at.saturating_sub(lead));
-            (marker as u16 & !3 != due as u16).then(|| {
-                let detail = format!(
-                    "the marker at stream offset {offset} reads {marker:#010x}, not {due:#010x}"
-                );
-                Violation::new(mpa::Error::Marker.section(), detail)
-            })
-        })
+    fn forget_inference(&mut self) {
+        self.layouts.clear();
+        self.crc = self.known.crc;
     }
 
-    /// Whether `input`, which lies `ahead` bytes on, opens with a length and a lawful header.
-    /// `None` if it is too short to tell.
-    fn opens_well(&self, ahead: usize, input: &[u8]) -> Option<bool> {
-        let bare = self.unmarked(ahead, input, 2 + Header::UNTAGGED_LEN);
-        let (len, header) = bare.split_first_chunk()?;
-        match header.get(..u16::from_be_bytes(*len).into()) {
-            Some(ulpdu) => Some(judge(ulpdu) == Some(true)),
-            None => judge(header),
+    fn possible_layouts(&self) -> Vec<Layout> {
+        if !self.layouts.is_empty() {
+            return self.layouts.clone();
         }
-    }
-
-    /// The first `len` bytes of `input`, which lies `ahead` bytes on, that are not markers.
-    fn unmarked<'a>(&self, ahead: usize, input: &'a [u8], len: usize) -> Cow<'a, [u8]> {
-        let input = &input[..input.len().min(len + WORD)];
-        let mut bare = Cow::Borrowed(input);
-        for at in self.markers(ahead, input.len()).rev() {
-            bare.to_mut().drain(at..input.len().min(at + WORD));
+        let Known { markers, origin, .. } = self.known;
+        let mut layouts = Vec::from_iter((markers != Some(true)).then_some(Layout::Unmarked));
+        match markers {
+            Some(false) => {}
+            _ if origin => layouts.push(Layout::Marked(ORIGIN)),
+            _ => layouts.extend(Layout::all_marked(self.at)),
         }
-        bare
-    }
-
-    /// Where markers lie in the `len` bytes that start `ahead` bytes on.
-    fn markers(&self, ahead: usize, len: usize) -> impl DoubleEndedIterator<Item = usize> {
-        let first = (self.offset + ahead as u64).wrapping_neg() as usize % MARKER_INTERVAL;
-        (first..if self.framing.markers { len } else { 0 }).step_by(MARKER_INTERVAL)
-    }
-
-    fn verifies(&self, input: &[u8]) -> bool {
-        matches!(self.deframer().peek(input, &mut Vec::new()), Ok(Some(_)))
-    }
-
-    fn wire_len(&self, input: &[u8]) -> usize {
-        self.deframer().needed(input)
-    }
-
-    fn deframer(&self) -> Deframer {
-        let mut deframer = Deframer::new(self.framing);
-        deframer.advance((self.offset % MARKER_INTERVAL as u64) as usize);
-        deframer
+        layouts
     }
 }
 
-/// Whether `ulpdu` opens with a header that is lawful to the last bit. `None` if it is cut short.
-fn judge(ulpdu: &[u8]) -> Option<bool> {
-    match Header::parse(ulpdu) {
-        Ok((header, _)) => Some(
-            Opcode::of(&header).is_ok_and(|opcode| opcode.control() == header.ulp_control)
-                && ulpdu.starts_with(&header.emit()),
-        ),
-        Err(ddp::Error::Truncated) => None,
-        Err(_) => Some(false),
-    }
+fn gaps(sink: &mut Sink<'_>) -> impl FnMut(Stamp, Gap) {
+    |stamp, gap| sink(stamp, Found::Gap(gap))
 }
 
-fn report_skipped(len: u64, found: &mut dyn FnMut(Found<'_>)) {
-    if len > 0 {
-        found(Found::Other(Kind::Gap(Gap::Skipped(len))));
+/// What was read, or `None` if it is lost.
+fn arrived<T>(read: Result<T, Absent>) -> Result<Option<T>, Stalled> {
+    match read {
+        Ok(value) => Ok(Some(value)),
+        Err(Absent::Lost) => Ok(None),
+        Err(Absent::Pending) => Err(Stalled),
     }
 }

@@ -2,15 +2,21 @@
 
 use std::mem;
 
-use iwarp_rdmap::mpa::{self, Frame, FrameKind, Framing};
+use iwarp_rdmap::mpa::{self, Frame, FrameKind};
 
+use super::event::{Gap, Kind, Stamp, Violation};
 use super::rules::Rules;
-use super::scanner::{Found, Scanner};
+use super::scanner::{Found, Known, Scanner};
+use super::startup;
 use super::tcp::Piece;
-use super::{Gap, Kind, Violation, startup};
+use super::window::{ORIGIN, Window};
 
-/// Takes a finding and the side that it concerns.
-pub(super) type Report<'a> = dyn FnMut(usize, Kind) + 'a;
+/// Takes each finding, with the side that it concerns and the packet that showed it.
+pub(super) struct Report<'a> {
+    /// The packet in hand.
+    pub(super) stamp: Stamp,
+    pub(super) sink: &'a mut dyn FnMut(usize, Stamp, Kind),
+}
 
 #[derive(Default)]
 pub(super) struct Session {
@@ -31,35 +37,63 @@ struct Hold {
 #[derive(Default)]
 struct Side {
     stage: Stage,
-    /// No byte of this stream can have escaped the decoder.
-    whole: bool,
-    /// Otherwise, the bytes that have passed with no frame or FPDU in sight.
+    /// Present in full operation, and while an idle stream is searched for FPDUs.
+    scanner: Option<Box<Scanner>>,
+    history: History,
+    /// What the other side's frame says about this stream.
+    known: Known,
+    /// The bytes that have been searched with no frame or FPDU in sight.
     skipped: u64,
 }
 
 enum Stage {
-    /// Not in MPA. Holds what may be the start of a frame.
+    /// Not known to be in MPA. Holds what may be the start of a frame.
     Idle(Vec<u8>),
-    /// This side's frame has passed, and the other's has not. Holds what came after it.
-    Framed {
-        frame: Frame,
-        /// The stream offset at which the frame ends.
-        end: u64,
-        after: Vec<u8>,
-    },
-    Open(Scanner),
+    /// This side's frame has passed, and the other's has not.
+    Framed(Box<Framed>),
+    /// Full operation.
+    Open,
+}
+
+struct Framed {
+    frame: Frame,
+    /// The stream offset at which the frame ends.
+    end: u64,
+    /// How much of the opposite stream its sender had received by then.
+    acked: Option<u64>,
+    /// What came after it.
+    after: Window,
+}
+
+/// Whether an idle stream can have entered MPA unseen.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum History {
+    #[default]
+    Unknown,
+    /// No: no byte of it can have escaped the decoder.
+    Whole,
+    /// No: it has gone on for too long without an FPDU.
+    Foreign,
 }
 
 /// What is kept of the bytes that follow one startup frame and precede the other.
-const MAX_AFTER: usize = 128 << 10;
+const MAX_AFTER: u64 = 128 << 10;
 
 /// A tagged header with no payload.
 const SHORTEST_FPDU: u64 = 20;
 
+impl Report<'_> {
+    fn push(&mut self, side: usize, kind: Kind) {
+        (self.sink)(side, self.stamp, kind);
+    }
+}
+
 impl Session {
     /// Notes the SYN of `side`.
     pub(super) fn opened(&mut self, side: usize) {
-        self.sides[side].whole |= self.rules.is_none();
+        if self.rules.is_none() && self.sides[side].scanner.is_none() {
+            self.sides[side].history = History::Whole;
+        }
     }
 
     /// Notes that one side has received what the decoder has not.
@@ -79,10 +113,15 @@ impl Session {
 
     /// The heap memory in use.
     pub(super) fn memory(&self) -> usize {
-        let held = |side: &Side| match &side.stage {
-            Stage::Idle(start) => start.capacity(),
-            Stage::Framed { after, .. } => mpa::MAX_PRIVATE_DATA + after.capacity(),
-            Stage::Open(scanner) => scanner.memory(),
+        let held = |side: &Side| {
+            let stage = match &side.stage {
+                Stage::Idle(start) => start.capacity(),
+                Stage::Framed(it) => {
+                    size_of::<Framed>() + mpa::MAX_PRIVATE_DATA + it.after.memory()
+                }
+                Stage::Open => 0,
+            };
+            stage + side.scanner.as_deref().map_or(0, Scanner::memory)
         };
         let rules = self.rules.as_deref().map_or(0, Rules::memory);
         rules + self.sides.iter().map(held).sum::<usize>()
@@ -96,36 +135,35 @@ impl Session {
         acked: Option<u64>,
         report: &mut Report<'_>,
     ) {
+        let stamp = report.stamp;
         match &mut self.sides[side].stage {
-            Stage::Idle(start) => {
-                let end = offset + bytes.len() as u64;
-                if start.is_empty() {
-                    return self.idle(side, bytes, end, acked, report);
+            Stage::Idle(_) => {
+                if self.idle(side, bytes, offset + bytes.len() as u64, acked, report).is_none() {
+                    self.search(side, bytes, report);
                 }
-                let mut joined = mem::take(start);
-                joined.extend_from_slice(bytes);
-                self.idle(side, &joined, end, acked, report);
             }
-            Stage::Framed { frame, end, after } => {
-                let (request, first) = (frame.kind == FrameKind::Request, *end == offset);
-                after.extend_from_slice(bytes);
-                let overflow = after.len() > MAX_AFTER;
-                // In step, the sender has received nothing that the decoder has not: no Reply.
-                if request && first && acked.is_some() && self.is_in_step() {
-                    report(side, Kind::Violation(startup::before_reply()));
+            Stage::Framed(framed) => {
+                framed.after.push(bytes, stamp);
+                let overflow = framed.after.end() - ORIGIN > MAX_AFTER;
+                let is_first = framed.frame.kind == FrameKind::Request && framed.end == offset;
+                // What the sender has received since its Request is too short for a Reply.
+                let lacks_reply = (framed.acked.zip(acked))
+                    .is_some_and(|(then, now)| now < then + Frame::HEADER_LEN as u64);
+                if is_first && lacks_reply && self.is_in_step() {
+                    report.push(side, Kind::Violation(startup::before_reply()));
                 }
                 if overflow {
                     self.abandon_startup(report);
                 }
             }
-            Stage::Open(_) => {
+            Stage::Open => {
                 self.check_hold(side, acked, report);
-                self.scan(side, report, |scanner, found| scanner.push(bytes, found));
+                self.scan(side, report, |window| window.push(bytes, stamp));
             }
         }
     }
 
-    /// Looks for MPA at the start of `bytes`, which end at stream offset `end`.
+    /// Takes the frame that `bytes` open or complete, if any. They end at stream offset `end`.
     fn idle(
         &mut self,
         side: usize,
@@ -133,78 +171,104 @@ impl Session {
         end: u64,
         acked: Option<u64>,
         report: &mut Report<'_>,
-    ) {
+    ) -> Option<()> {
+        let joined = match mem::take(&mut self.sides[side].stage) {
+            Stage::Idle(start) if !start.is_empty() => Some([&start, bytes].concat()),
+            _ => None,
+        };
+        let bytes = joined.as_deref().unwrap_or(bytes);
         let parsed = match Frame::parse(FrameKind::Request, bytes) {
             Err(mpa::Error::SameRole) => Frame::parse(FrameKind::Reply, bytes),
             other => other,
         };
-        let error = match parsed {
-            Ok(None) => return self.sides[side].stage = Stage::Idle(bytes.to_vec()),
+        match parsed {
             Ok(Some((frame, len))) => {
                 let rest = &bytes[len..];
                 let end = end - rest.len() as u64;
-                self.frame(side, frame, end, report);
-                if !rest.is_empty() && !matches!(self.sides[side].stage, Stage::Idle(_)) {
+                self.frame(side, Framed { frame, end, acked, after: Window::new() }, report);
+                if !rest.is_empty() {
                     self.data(side, rest, end, acked, report);
                 }
-                return;
+                return Some(());
             }
-            Err(error) => error,
-        };
-        let is_answer = match self.sides[1 - side].stage {
-            Stage::Framed { end, .. } => acked.is_some_and(|acked| acked >= end),
-            _ => false,
-        };
-        if error != mpa::Error::Key || is_answer && self.sides[side].whole {
-            self.rules.get_or_insert_default();
-            self.sides[side].whole = false;
-            report(side, Kind::Violation(Violation::of(error)));
-        } else if !self.sides[side].whole && self.join(side, bytes, report) {
-            self.abandon_startup(report);
+            Ok(None) => self.sides[side].stage = Stage::Idle(bytes.to_vec()),
+            Err(error) => {
+                let is_answer = self.sides[side].history == History::Whole
+                    && matches!(&self.sides[1 - side].stage,
+                        Stage::Framed(other) if acked.is_some_and(|acked| acked >= other.end));
+                if error != mpa::Error::Key || is_answer {
+                    self.rules.get_or_insert_default();
+                    self.sides[side].history = History::Unknown;
+                    report.push(side, Kind::Violation(Violation::of(error)));
+                    return Some(());
+                }
+            }
+        }
+        None
+    }
+
+    fn frame(&mut self, side: usize, framed: Framed, report: &mut Report<'_>) {
+        self.rules.get_or_insert_default();
+        // It may still hold back a hole.
+        self.scan(side, report, Window::finish);
+        self.sides[side] = Side { history: History::Whole, ..Side::default() };
+        report.push(side, Kind::Frame(framed.frame.clone()));
+        for violation in startup::check_frame(&framed.frame) {
+            report.push(side, Kind::Violation(violation));
+        }
+        let other = &mut self.sides[1 - side];
+        match mem::take(&mut other.stage) {
+            Stage::Framed(first) => self.start(side, *first, framed, report),
+            stage => {
+                let Frame { markers, crc, .. } = framed.frame;
+                let is_late = matches!(stage, Stage::Open);
+                other.stage = stage;
+                other.known =
+                    Known { markers: Some(markers), crc: crc.then_some(true), origin: false };
+                self.sides[side].stage = Stage::Framed(Box::new(framed));
+                if is_late {
+                    self.abandon_startup(report);
+                }
+            }
         }
     }
 
-    fn frame(&mut self, side: usize, frame: Frame, end: u64, report: &mut Report<'_>) {
-        self.rules.get_or_insert_default();
-        (self.sides[side].whole, self.sides[side].skipped) = (true, 0);
-        report(side, Kind::Frame(frame.clone()));
-        for violation in startup::check_frame(&frame) {
-            report(side, Kind::Violation(violation));
-        }
-        let Stage::Framed { frame: other, end: other_end, after } = &mut self.sides[1 - side].stage
-        else {
-            let after = Vec::new();
-            return self.sides[side].stage = Stage::Framed { frame, end, after };
-        };
-        let (other, other_end, after) = (other.clone(), *other_end, mem::take(after));
-        self.sides[1 - side].stage = Stage::default();
-        if other.kind == frame.kind {
-            return report(side, Kind::Violation(Violation::of(mpa::Error::SameRole)));
+    /// Enters full operation, if the two frames agree on it. The `second` came from `side`.
+    fn start(&mut self, side: usize, first: Framed, second: Framed, report: &mut Report<'_>) {
+        if first.frame.kind == second.frame.kind {
+            return report.push(side, Kind::Violation(Violation::of(mpa::Error::SameRole)));
         }
         // A capture merged from two can show the Reply first.
-        let (request, request_end, reply, responder) = match frame.kind {
-            FrameKind::Reply => (&other, other_end, &frame, side),
-            FrameKind::Request => (&frame, end, &other, 1 - side),
-        };
-        if reply.reject {
+        let is_in_order = second.frame.kind == FrameKind::Reply;
+        let (request, reply, responder) =
+            if is_in_order { (first, second, side) } else { (second, first, 1 - side) };
+        if reply.frame.reject {
             return;
         }
-        for violation in startup::check_reply(request, reply) {
-            report(responder, Kind::Violation(violation));
+        for violation in startup::check_reply(&request.frame, &reply.frame) {
+            report.push(responder, Kind::Violation(violation));
         }
         let rules = self.rules.get_or_insert_default();
-        rules.start(responder, reply);
-        if frame.kind == FrameKind::Request || !after.is_empty() {
+        rules.start(responder, &reply.frame);
+        if !is_in_order || request.after.end() > ORIGIN {
             rules.stop_matching();
         }
-        self.hold = Some(Hold { responder, request_end, first_end: None });
+        // What a responder sent before the decoder saw the Request has come with no way to check it.
+        self.hold = (reply.after.end() == ORIGIN).then_some(Hold {
+            responder,
+            request_end: request.end,
+            first_end: None,
+        });
 
-        let crc = request.crc || reply.crc;
-        for (side, markers) in [(side, other.markers), (1 - side, frame.markers)] {
-            self.sides[side].stage = Stage::Open(Scanner::new(Framing { markers, crc }));
-        }
-        if !after.is_empty() {
-            self.scan(1 - side, report, |scanner, found| scanner.push(&after, found));
+        let crc = Some(request.frame.crc || reply.frame.crc);
+        for (side, after, markers) in [
+            (1 - responder, request.after, reply.frame.markers),
+            (responder, reply.after, request.frame.markers),
+        ] {
+            let known = Known { markers: Some(markers), crc, origin: true };
+            self.sides[side].scanner = Some(Box::new(Scanner::new(after, known)));
+            self.sides[side].stage = Stage::Open;
+            self.scan(side, report, |_| {});
         }
     }
 
@@ -220,102 +284,127 @@ impl Session {
             None => hold.first_end.is_none() && self.is_in_step(),
         };
         if is_early {
-            report(side, Kind::Violation(startup::early_fpdu()));
+            report.push(side, Kind::Violation(startup::early_fpdu()));
         }
     }
 
-    /// Decodes `side` from `bytes` on without its startup, if they open with an FPDU.
-    fn join(&mut self, side: usize, bytes: &[u8], report: &mut Report<'_>) -> bool {
-        let Some(scanner) = Scanner::infer(bytes) else {
-            self.sides[side].skipped += bytes.len() as u64;
-            return false;
-        };
-        self.rules.get_or_insert_default().forget(side);
-        report(side, Kind::Gap(Gap::NoStartup));
-        self.report_skipped(side, report);
-        self.sides[side].stage = Stage::Open(scanner);
-        self.scan(side, report, |scanner, found| scanner.push(bytes, found));
-        true
-    }
-
-    fn report_skipped(&mut self, side: usize, report: &mut Report<'_>) {
-        if let skipped @ 1.. = mem::take(&mut self.sides[side].skipped) {
-            report(side, Kind::Gap(Gap::Skipped(skipped)));
+    /// Looks for FPDUs in an idle stream, if its startup can have gone unseen.
+    fn search(&mut self, side: usize, bytes: &[u8], report: &mut Report<'_>) {
+        let (this, stamp) = (&mut self.sides[side], report.stamp);
+        match this.history {
+            History::Whole => return,
+            History::Foreign if self.rules.is_none() => return this.skipped += bytes.len() as u64,
+            _ => this.start_search(),
+        }
+        self.scan(side, report, |window| window.push(bytes, stamp));
+        let this = &mut self.sides[side];
+        if let Some(scanner) = this.scanner.take_if(|it| self.rules.is_none() && it.is_fruitless())
+        {
+            this.skipped += scanner.unreported();
+            this.history = History::Foreign;
+        } else if matches!(this.stage, Stage::Open) {
+            self.abandon_startup(report);
         }
     }
 
     /// Stops waiting for a second startup frame.
     fn abandon_startup(&mut self, report: &mut Report<'_>) {
         for side in 0..2 {
-            if let Stage::Framed { after, .. } = &mut self.sides[side].stage {
-                let after = mem::take(after);
-                self.sides[side] = Side::default();
-                self.join(side, &after, report);
+            let this = &mut self.sides[side];
+            match mem::take(&mut this.stage) {
+                Stage::Framed(framed) => {
+                    let crc = framed.frame.crc.then_some(true);
+                    let known = Known { markers: None, crc, origin: true };
+                    this.scanner = Some(Box::new(Scanner::new(framed.after, known)));
+                    this.history = History::Unknown;
+                    self.scan(side, report, |_| {});
+                }
+                stage => this.stage = stage,
             }
         }
     }
 
     fn hole(&mut self, side: usize, gap: Gap, report: &mut Report<'_>) {
-        self.sides[side].whole = false;
-        if let Stage::Idle(start) = &mut self.sides[side].stage {
-            // A frame that is cut short still shows that this is iWARP.
-            if mem::take(start).len() >= FrameKind::Request.key().len() {
-                self.rules.get_or_insert_default();
-            }
-        }
-        if self.rules.is_none() {
-            return;
+        // A frame that is cut short still shows that this is iWARP.
+        if self.sides[side].take_unfinished_frame().is_some() {
+            self.rules.get_or_insert_default();
         }
         self.abandon_startup(report);
-        let len = gap.bytes().unwrap_or(0);
-        self.scan(side, report, |scanner, found| scanner.skip(len, found));
-        report(side, Kind::Gap(gap));
-        self.rules.get_or_insert_default().forget(side);
+        self.sides[side].history = History::Unknown;
+        self.sides[side].start_search();
+        let stamp = report.stamp;
+        self.scan(side, report, |window| window.skip(gap, stamp));
+        self.out_of_step();
         self.hold.take_if(|hold| hold.responder == side || hold.first_end.is_none());
     }
 
     fn end(&mut self, side: usize, report: &mut Report<'_>) {
-        match &self.sides[side].stage {
-            Stage::Idle(start) if start.len() >= FrameKind::Request.key().len() => {
-                report(side, Kind::Gap(Gap::Unfinished(start.len() as u64)));
+        if let Some(len) = self.sides[side].take_unfinished_frame() {
+            self.sides[side].scanner = None;
+            report.push(side, Kind::Gap(Gap::Unfinished(len as u64)));
+        }
+        if matches!(&self.sides[side].stage, Stage::Framed(it) if it.after.end() > ORIGIN) {
+            self.abandon_startup(report);
+        }
+        self.scan(side, report, Window::finish);
+        // The other side may have ended before anything showed that this is iWARP.
+        for (side, this) in self.sides.iter_mut().enumerate().filter(|_| self.rules.is_some()) {
+            if let skipped @ 1.. = mem::take(&mut this.skipped) {
+                report.push(side, Kind::Gap(Gap::Skipped(skipped)));
             }
-            Stage::Framed { after, .. } if !after.is_empty() => self.abandon_startup(report),
-            _ => {}
         }
-        if self.rules.is_some() {
-            self.report_skipped(side, report);
-        }
-        self.scan(side, report, |scanner, found| scanner.finish(found));
     }
 
-    /// Runs `step` on the scanner of `side`, if it has one, and reports what that finds.
-    fn scan(
-        &mut self,
-        side: usize,
-        report: &mut Report<'_>,
-        step: impl FnOnce(&mut Scanner, &mut dyn FnMut(Found<'_>)),
-    ) {
-        let (Stage::Open(scanner), Some(rules)) = (&mut self.sides[side].stage, &mut self.rules)
-        else {
+    /// Gives the scanner of `side`, if it has one, more of its stream, and reports what it finds.
+    fn scan(&mut self, side: usize, report: &mut Report<'_>, feed: impl FnOnce(&mut Window)) {
+        let Side { scanner: Some(scanner), stage, skipped, .. } = &mut self.sides[side] else {
             return;
         };
-        step(scanner, &mut |found| match found {
-            Found::Fpdu(raw) => {
-                if let Some(hold) = &mut self.hold {
-                    let end = hold.request_end + raw.wire_len as u64;
-                    hold.first_end.get_or_insert(end);
+        feed(&mut scanner.window);
+        scanner.run(self.rules.is_some(), &mut |stamp, found| {
+            let mut report = |kind| (report.sink)(side, stamp, kind);
+            let is_open = matches!(stage, Stage::Open);
+            match found {
+                Found::Fpdu { raw, is_proven } => {
+                    let rules = self.rules.get_or_insert_default();
+                    if !is_open {
+                        *stage = Stage::Open;
+                        rules.forget(side);
+                        report(Kind::Gap(Gap::NoStartup));
+                        if let skipped @ 1.. = mem::take(skipped) {
+                            report(Kind::Gap(Gap::Skipped(skipped)));
+                        }
+                    }
+                    if let Some(hold) = &mut self.hold {
+                        hold.first_end.get_or_insert(hold.request_end + raw.wire_len as u64);
+                    }
+                    rules.examine(side, raw, is_proven, &mut report);
                 }
-                rules.examine(side, &raw, &mut |kind| report(side, kind));
-            }
-            Found::Other(kind) => {
-                rules.forget(side);
-                report(side, kind);
+                Found::Gap(Gap::Skipped(len)) if !is_open => *skipped += len,
+                Found::Gap(gap) => {
+                    if let Some(rules) = &mut self.rules {
+                        rules.forget(side);
+                        report(Kind::Gap(gap));
+                    }
+                }
             }
         });
     }
 
     fn is_in_step(&self) -> bool {
         self.rules.as_deref().is_some_and(Rules::is_matching)
+    }
+}
+
+impl Side {
+    fn start_search(&mut self) {
+        self.scanner.get_or_insert_with(|| Box::new(Scanner::new(Window::new(), self.known)));
+    }
+
+    /// Drops the start of a frame, and gives its length if it had a whole key.
+    fn take_unfinished_frame(&mut self) -> Option<usize> {
+        let Stage::Idle(start) = &mut self.stage else { return None };
+        Some(mem::take(start).len()).filter(|&len| len >= FrameKind::Request.key().len())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use iwarp_rdmap::mpa::{self, Frame, FrameKind, NO_NEGOTIATION};
 
-use super::Violation;
+use super::event::Violation;
 
 /// The rules that a frame breaks by itself.
 pub(super) fn check_frame(frame: &Frame) -> Vec<Violation> {

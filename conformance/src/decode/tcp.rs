@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::event::{Gap, Stamp};
 use super::packet::Packet;
-use super::{Gap, Stamp};
 
 /// What a stream yields, in order.
 pub(super) enum Piece<'a> {
@@ -33,6 +33,8 @@ pub(super) struct Stream {
     acked: u64,
     /// The packets of the connection that have passed since the hole at `next` was acknowledged.
     waited: u8,
+    /// How far the stream was both seen and acknowledged when that wait began.
+    overdue: u64,
     fin: Option<u64>,
     ended: bool,
     /// The packet that showed the latest progress.
@@ -68,9 +70,16 @@ impl Stream {
         self.fin.is_some()
     }
 
-    /// Whether the receiver has bytes that are not yielded yet. One more may be the FIN.
+    /// Whether the receiver has bytes that are not yielded yet.
     pub(super) fn is_behind(&self) -> bool {
-        self.acked > self.next + 1
+        self.acked > self.next + u64::from(self.ended)
+    }
+
+    /// Whether `packet` has payload, and none of it can be yielded any more.
+    pub(super) fn is_past(&self, packet: &Packet<'_>) -> bool {
+        let len = (packet.payload.len() + packet.missing) as i64;
+        let is_due = |start| !self.ended && start + len > self.next as i64;
+        len > 0 && !self.is_new() && !self.offset_of(first_byte(packet)).is_some_and(is_due)
     }
 
     /// The heap memory in use.
@@ -118,7 +127,11 @@ impl Stream {
 
     /// Gives up on holes that the receiver has acknowledged, once enough packets have passed.
     pub(super) fn tick(&mut self, closing: bool, each: &mut impl FnMut(Stamp, Piece<'_>)) {
-        let is_lost = |this: &Self| this.resume().is_some_and(|it| it <= this.acked);
+        if self.waited == 0 || closing {
+            let seen = self.fin.or(self.ahead.keys().next_back().copied());
+            self.overdue = seen.unwrap_or(0).min(self.acked);
+        }
+        let is_lost = |this: &Self| this.resume().is_some_and(|it| it <= this.overdue);
         self.waited = if is_lost(self) { self.waited + 1 } else { 0 };
         if closing || self.waited > PATIENCE {
             self.waited = 0;
@@ -134,7 +147,8 @@ impl Stream {
             self.skip_hole(each);
         }
         if !self.ended {
-            if self.is_behind() {
+            // One byte more may be a FIN.
+            if self.acked > self.next + 1 {
                 each(self.last, Piece::Hole(Gap::Missing(self.acked - self.next)));
             }
             each(self.last, Piece::End);

@@ -3,10 +3,11 @@
 use std::fmt::{self, Display, Formatter};
 
 use iwarp_rdmap::ddp::{Header, Stag, Target};
-use iwarp_rdmap::mpa::{Enhanced, Frame, FrameKind, NO_NEGOTIATION};
+use iwarp_rdmap::mpa::{Enhanced, Frame, FrameKind, NO_NEGOTIATION, RtrSet};
 use iwarp_rdmap::wire::{Address, Atomic, Opcode, ReadRequest, Terminate};
 
-use super::{Body, Crc, Event, Fpdu, Gap, Kind, Segment, Summary};
+use super::event::{Body, Crc, Event, Fpdu, Gap, Kind, Segment};
+use super::summary::{Reason, Summary};
 
 impl Display for Event {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -84,18 +85,6 @@ impl Display for Body {
     }
 }
 
-impl Gap {
-    /// The bytes of the stream that it spans, where that is known.
-    pub fn bytes(self) -> Option<u64> {
-        match self {
-            Self::Missing(n) | Self::SnapLength(n) | Self::Skipped(n) | Self::Unfinished(n) => {
-                Some(n)
-            }
-            Self::NoStartup | Self::Forgotten | Self::CutOff => None,
-        }
-    }
-}
-
 impl Display for Gap {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let bytes = Count(self.bytes().unwrap_or(0), "byte");
@@ -124,8 +113,41 @@ impl Display for Summary {
             Count(self.fpdus, "FPDU"),
             Count(self.gaps, "gap"),
             Count(self.violations, "violation"),
-        )
+        )?;
+        for (reason, packets) in self.undecoded() {
+            write!(f, "\nnot decoded: {} {reason}", Count(packets, "packet"))?;
+        }
+        let gaps = [
+            Gap::Missing(self.missing_bytes),
+            Gap::SnapLength(self.snapped_bytes),
+            Gap::Skipped(self.skipped_bytes),
+        ];
+        for gap in gaps.into_iter().filter(|gap| gap.bytes() != Some(0)) {
+            write!(f, "\nnot decoded: {gap}")?;
+        }
+        if self.cut_off > 0 {
+            write!(f, "\nnot decoded: the end of {}, cut off", Count(self.cut_off, "file"))?;
+        }
+        Ok(())
     }
+}
+
+impl Display for Reason {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Link => "of an unsupported link type",
+            Self::Malformed => "with malformed or incomplete headers",
+            Self::Fragment => "of fragmented IP",
+            Self::NotTcp => "with no TCP",
+            Self::NotIwarp => "of TCP with no iWARP found",
+            Self::Repeated => "with repeated or late payload",
+        })
+    }
+}
+
+pub(super) fn rtr_names(set: RtrSet) -> Vec<String> {
+    let names = set.iter_names().map(|(name, _)| name.to_lowercase());
+    names.collect()
 }
 
 fn write_frame(f: &mut Formatter<'_>, frame: &Frame) -> fmt::Result {
@@ -160,7 +182,7 @@ fn write_enhanced(f: &mut Formatter<'_>, enhanced: Enhanced) -> fmt::Result {
         }?;
     }
     if enhanced.peer_to_peer {
-        let rtr = super::json::rtr_names(enhanced.rtr).join(" or ");
+        let rtr = rtr_names(enhanced.rtr).join(" or ");
         write!(f, ", peer-to-peer with RTR [{rtr}]")?;
     }
     Ok(())

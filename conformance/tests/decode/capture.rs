@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder, TcpHeader};
-use iwarp_conformance::decode::{Crc, Event, Gap, Kind, decode};
+use iwarp_conformance::decode::{Crc, Decoder, Event, Gap, Kind, Reason, Summary};
 use iwarp_conformance::peer::{self, Codec, Flaws, Frame, Framing, Segment};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
@@ -63,6 +63,15 @@ impl Capture {
         Self::open(Framing { markers: false, crc: true })
     }
 
+    /// A short lawful connection of nine packets.
+    pub(crate) fn sample() -> Self {
+        let mut capture = Self::plain();
+        capture.send(INITIATOR, Segment::send(b"ping"));
+        capture.send(RESPONDER, Segment::send(noise(700)));
+        capture.close();
+        capture
+    }
+
     pub(crate) fn startup(request: &Frame, reply: &Frame) -> Self {
         let mut capture = Self::tcp();
         capture.frames(request, reply);
@@ -94,6 +103,11 @@ impl Capture {
             *next = segment.msn.get_or_insert(*next).wrapping_add(segment.last.into());
         }
         self.codecs[side].frame(&segment.emit(), flaws)
+    }
+
+    /// The MSN that `side` would give an untagged `segment`.
+    pub(crate) fn msn(&self, side: usize, segment: &Segment) -> u32 {
+        self.msns[side][segment.queue as usize]
     }
 
     /// One FPDU in one packet.
@@ -184,13 +198,22 @@ pub(crate) fn time_of(index: usize) -> Duration {
 }
 
 pub(crate) fn events(file: &[u8]) -> Vec<Event> {
+    decode_files(&[file]).0
+}
+
+pub(crate) fn decode_files(files: &[impl AsRef<[u8]>]) -> (Vec<Event>, Summary) {
     let mut events = Vec::new();
-    let keep = |event: &Event| {
+    let mut decoder = Decoder::new(|event| {
         events.push(event.clone());
         Ok(())
-    };
-    decode(file, keep).unwrap();
-    events
+    });
+    files.iter().for_each(|file| decoder.read(file.as_ref()).unwrap());
+    let summary = decoder.finish().unwrap();
+    (events, summary)
+}
+
+pub(crate) fn undecoded(file: &[u8]) -> Vec<(Reason, u64)> {
+    decode_files(&[file]).1.undecoded().collect()
 }
 
 /// The payload length and the CRC verdict of each FPDU.

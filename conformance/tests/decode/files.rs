@@ -14,14 +14,6 @@ use proptest::sample::Index;
 
 use crate::capture::*;
 
-fn sample() -> Capture {
-    let mut capture = Capture::plain();
-    capture.send(INITIATOR, Segment::send(b"ping"));
-    capture.send(RESPONDER, Segment::send(noise(700)));
-    capture.close();
-    capture
-}
-
 /// A pcapng section whose packets are on its second interface.
 fn pcapng(capture: &Capture, endianness: Endianness) -> Vec<u8> {
     let mut writer = PcapNgWriter::with_endianness(Vec::new(), endianness).unwrap();
@@ -48,7 +40,7 @@ fn failure(file: impl Read) -> String {
 
 #[test]
 fn every_link_layer_with_both_ip_versions() {
-    let mut capture = sample();
+    let mut capture = Capture::sample();
     let v6 = ["[2001:db8::1]:40000", "[2001:db8::2]:7174"].map(|it| it.parse().unwrap());
     for (ends, ether_type) in [(capture.ends, "0800"), (v6, "86dd")] {
         capture.ends = ends;
@@ -63,6 +55,12 @@ fn every_link_layer_with_both_ip_versions() {
             (DataLink::LINUX_SLL, format!("0000000100060200000000010000{ether_type}")),
             (DataLink::LINUX_SLL2, format!("{ether_type}000000000002000100060200000000010000")),
             (DataLink::NULL, "02000000".into()),
+            (DataLink::from(12), String::new()),
+            (DataLink::from(14), String::new()),
+            (DataLink::IPV4, String::new()),
+            (DataLink::IPV6, String::new()),
+            // Ethernet, with the flag and the length of a frame check sequence.
+            (DataLink::from(0x2400_0001), format!("{macs}{ether_type}")),
         ] {
             // The trailer stands for Ethernet's padding and checksum.
             let frame = |(ip, _)| ([hex::decode(&header).unwrap(), ip, vec![0xfc; 6]].concat(), 0);
@@ -74,7 +72,7 @@ fn every_link_layer_with_both_ip_versions() {
 
 #[test]
 fn an_ip_length_of_zero_is_segmentation_offload() {
-    let capture = sample();
+    let capture = Capture::sample();
     let offload = |(mut ip, _): (Vec<u8>, _)| {
         ip[2..4].fill(0);
         (ip, 0)
@@ -85,8 +83,8 @@ fn an_ip_length_of_zero_is_segmentation_offload() {
 
 #[test]
 fn pcapng_in_either_byte_order_and_with_several_sections() {
-    let capture = sample();
-    let mut other = sample();
+    let capture = Capture::sample();
+    let mut other = Capture::sample();
     other.ends[0].set_ip([192, 0, 2, 77].into());
     let first = pcapng(&capture, Endianness::Little);
     assert_eq!(events(&first), capture.events());
@@ -96,11 +94,11 @@ fn pcapng_in_either_byte_order_and_with_several_sections() {
 
 #[test]
 fn a_file_cut_at_any_byte_gives_all_before_the_cut() {
-    let capture = sample();
+    let capture = Capture::sample();
     let whole = capture.events();
     for file in [capture.pcap(), pcapng(&capture, Endianness::Little)] {
         let mut quiet_cuts = 0;
-        for len in 4..file.len() {
+        for len in 5..file.len() {
             let mut found = events(&file[..len]);
             let cut = found.pop_if(|it| it.kind == Kind::Gap(Gap::CutOff));
             quiet_cuts += usize::from(cut.is_none());
@@ -113,19 +111,26 @@ fn a_file_cut_at_any_byte_gives_all_before_the_cut() {
 
 #[test]
 fn what_cannot_be_read_is_named() {
-    assert_eq!(failure(&b""[..]), "not a pcap or pcapng capture");
-    assert_eq!(failure(&b"# iwarp\n"[..]), "not a pcap or pcapng capture");
-    assert!(failure(&b"\x1f\x8b\x08\0"[..]).contains("compressed"));
-    let usb = pcap(DataLink::USB_LINUX, sample().datagrams());
+    for (start, words) in [
+        (&b""[..], "not a pcap or pcapng capture"),
+        (b"# iwarp\n", "not a pcap or pcapng capture"),
+        (b"snoop\0\0\0\0\0\0\x02", "snoop format is not supported: convert it with `editcap -F"),
+        (b"GMBU\0\x02\x01\0", "Network Monitor 2"),
+        (b"\xfd7zXZ\0", "xzcat"),
+        (b"\x1f\x8b\x07\0\0\0\0\0\0\0", "invalid gzip header"),
+    ] {
+        assert!(failure(start).contains(words), "{}", failure(start));
+    }
+    let usb = pcap(DataLink::USB_LINUX, Capture::sample().datagrams());
     assert_eq!(failure(&usb[..]), "unsupported link type 189");
-    let endless = [sample().pcap(), vec![0x7f; 16]].concat();
+    let endless = [Capture::sample().pcap(), vec![0x7f; 16]].concat();
     assert!(failure(endless.chain(io::repeat(0))).contains("damaged after packet 9"));
 }
 
 #[test]
 fn a_failed_report_stops_the_decoder() {
     let mut calls = 0;
-    let result = decode(&sample().pcap()[..], |_| {
+    let result = decode(&Capture::sample().pcap()[..], |_| {
         calls += 1;
         Err(io::ErrorKind::BrokenPipe.into())
     });

@@ -60,7 +60,7 @@ proptest! {
 
     #[test]
     fn a_capture_may_start_after_the_startup(
-        framing in any_framing().prop_filter("nothing to go by", |it| it.crc || !it.markers),
+        framing in any_framing(),
         lengths in vec(0..1200usize, 2..12),
         missed in any::<Index>(),
     ) {
@@ -98,6 +98,29 @@ fn a_hole_that_was_acknowledged_is_reported_before_the_end() {
     let at = events.iter().position(|it| it.kind == Kind::Gap(Gap::Missing(28)));
     assert!(at.unwrap() < 20, "{at:?}");
     assert_eq!(events.len(), 2 + 79 + 1);
+}
+
+#[test]
+fn a_late_segment_is_not_given_up_with_an_older_hole() {
+    let mut capture = Capture::plain();
+    capture.stream(&[4; 20], 28);
+    capture.packets.remove(4);
+    let ack = capture.packet(RESPONDER, &[]).clone();
+    capture.packets.insert(5, ack);
+    // The wait for the first hole ends just as the second opens.
+    capture.packets.swap(21, 22);
+    assert_eq!(gaps(&capture.events()), [Gap::Missing(28)]);
+}
+
+#[test]
+fn a_response_whose_request_lacks_one_byte_breaks_no_rule() {
+    let sink = Address { stag: Stag(1), offset: 0 };
+    let request = Segment::read_request(ReadRequest { sink, len: 4, source: sink });
+    let mut capture = Capture::plain();
+    capture.send(INITIATOR, Segment::send(b"first"));
+    capture.send(INITIATOR, request).payload.pop();
+    capture.send(RESPONDER, Segment::read_response(sink, b"data"));
+    assert_eq!(violations(&capture.events()), [""; 0]);
 }
 
 #[test]

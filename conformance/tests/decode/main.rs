@@ -2,8 +2,12 @@
 
 mod capture;
 mod files;
+mod formats;
 mod gaps;
+mod joining;
+mod lawful;
 mod reassembly;
+mod tunnels;
 mod violations;
 
 use proptest::test_runner::{Config, RngSeed};

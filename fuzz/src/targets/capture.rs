@@ -16,22 +16,21 @@ pub fn capture(input: &[u8]) {
     if dice.rarely() {
         file.truncate(dice.upto(file.len()));
         file.extend_from_slice(dice.bytes(usize::MAX));
-        events(&file, 1 + input.len() % 9);
+        // What a decompressor gives before an error may depend on the size of its reads.
+        if !matches!(file[..], [0x1f, 0x8b, ..] | [0x28, 0xb5, ..]) {
+            events(&file, 1 + input.len() % 9);
+        }
         return;
     }
     dice.lawful = dice.any();
     let (packets, sent) = converse(dice);
-    for (packet, len) in packets {
-        let [kept, len] = [packet.len(), len].map(|it| it as u32);
-        let padded = kept.next_multiple_of(4);
-        let header: &[u32] =
-            if pcapng { &[6, 32 + padded, 0, 0, 0, kept, len] } else { &[0, 0, kept, len] };
-        file.extend(header.iter().flat_map(|it| it.to_be_bytes()));
-        file.extend_from_slice(&packet);
-        if pcapng {
-            file.resize(file.len().next_multiple_of(4), 0);
-            file.extend((32 + padded).to_be_bytes());
-        }
+    let mut joined = file.clone();
+    append(&mut file, pcapng, &packets);
+    if !dice.lawful {
+        // The same again, from mid-connection on and in a tunnel.
+        let rest = packets.iter().skip(input.len() % 8).map(|it| tunnel(it, input));
+        append(&mut joined, pcapng, &Vec::from_iter(rest));
+        events(&joined, 97);
     }
     let events = events(&file, 97);
     for (side, sent) in sent.into_iter().enumerate().filter(|_| dice.lawful) {
@@ -53,6 +52,36 @@ const PCAP: &str = "a1b2c3d4 00020004 00000000 00000000 00040000 00000065";
 const PCAPNG: &str = "0a0d0d0a 0000001c 1a2b3c4d 00010000 ffffffffffffffff 0000001c
                       00000001 00000014 00650000 00040000 00000014";
 const PORTS: [u16; 2] = [40000, 7174];
+
+fn append(file: &mut Vec<u8>, pcapng: bool, packets: &[Packet]) {
+    for (packet, len) in packets {
+        let [kept, len] = [packet.len(), *len].map(|it| it as u32);
+        let padded = kept.next_multiple_of(4);
+        let header: &[u32] =
+            if pcapng { &[6, 32 + padded, 0, 0, 0, kept, len] } else { &[0, 0, kept, len] };
+        file.extend(header.iter().flat_map(|it| it.to_be_bytes()));
+        file.extend_from_slice(packet);
+        if pcapng {
+            file.resize(file.len().next_multiple_of(4), 0);
+            file.extend((32 + padded).to_be_bytes());
+        }
+    }
+}
+
+/// `packet` in ERSPAN III, under headers of which `input` may spoil a byte.
+fn tunnel((packet, len): &Packet, input: &[u8]) -> Packet {
+    let ether_type = if packet.first().is_some_and(|it| it >> 4 == 6) { "86dd" } else { "0800" };
+    let mut headers = hex(&format!(
+        "45000000 00000000 402f0000 01010101 02020202 000022eb 20010001 00000000 00000000
+         020000000001 020000000002 {ether_type}"
+    ));
+    if let [.., at, byte] = *input
+        && let Some(spoiled) = headers.get_mut(usize::from(at))
+    {
+        *spoiled = byte;
+    }
+    ([&headers[..], packet].concat(), headers.len() + len)
+}
 
 /// What `file` decodes to, which is the same if it is read `chunk` bytes at a time.
 fn events(file: &[u8], chunk: usize) -> Vec<Event> {
