@@ -3,6 +3,7 @@
 //! Evidence is counted in points. One point is about 14 bits that random data would not match.
 
 use iwarp_rdmap::ddp::{Header, Stag, Target};
+use iwarp_rdmap::mpa::MARKER_INTERVAL;
 
 use super::extent::{Extent, Layout, MAX_FPDU, WORD};
 use super::window::{Absent, Window};
@@ -20,6 +21,8 @@ pub(super) struct Chain {
     /// What it has cost, in bytes read.
     pub(super) work: u64,
     next: u64,
+    /// No step is worth trying until the stream has come this far.
+    awaited: u64,
     previous: Option<Link>,
 }
 
@@ -87,13 +90,14 @@ impl Chain {
             state: State::Open,
             work: HEADER_WORK,
             next: start,
+            awaited: 0,
             previous,
         }
     }
 
     /// Goes on as far as the bytes in `window` allow. `crc` is whether CRC is on, if known.
     pub(super) fn advance(&mut self, window: &Window, crc: Option<bool>, goal: Goal) {
-        while self.state == State::Open {
+        while self.state == State::Open && !window.awaits(self.awaited) {
             self.state = match self.step(window, crc, goal) {
                 Ok(state) => state,
                 Err(Absent::Lost) => State::Closed,
@@ -112,12 +116,9 @@ impl Chain {
         let Some(header) = extent.header(window)? else {
             return Ok(State::Broken);
         };
-        // The first marker refutes most layouts, with no wait for the rest of the FPDU.
-        let is_pending = window.awaits(extent.end);
+        self.work += HEADER_WORK + extent.end.min(window.end()) - extent.start;
         let (mut points, mut inner) = (0, None);
-        for (at, marker, due) in
-            extent.markers(window).take(if is_pending { 1 } else { usize::MAX })
-        {
+        for (at, marker, due) in extent.markers(window) {
             // A receiver ignores the reserved half of a marker, but here it tells one from data.
             if marker != u32::from(due) {
                 return Ok(State::Broken);
@@ -131,7 +132,10 @@ impl Chain {
             inner.get_or_insert(at);
         }
         self.is_followed = self.first.is_some();
-        if is_pending {
+        if window.awaits(extent.end) {
+            // The first marker refutes most layouts, with no wait for the rest of the FPDU.
+            let marked = extent.field() + MARKER_INTERVAL as u64;
+            self.awaited = if window.awaits(marked) { marked.min(extent.end) } else { extent.end };
             return Err(Absent::Pending);
         }
 
@@ -139,7 +143,6 @@ impl Chain {
         let is_good = is_good.map(|is_on| is_on && extent.has_good_crc(window));
         points +=
             if is_good == Some(true) { GOOD_CRC } else { self.weigh(&extent, header, window) };
-        self.work += HEADER_WORK + extent.captured(window).len() as u64;
         self.points = self.points.saturating_add(points);
         self.has_good_crc |= is_good == Some(true);
         let link = Link { extent, header, points, marker: inner, crc: is_good };

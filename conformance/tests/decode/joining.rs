@@ -133,6 +133,14 @@ fn mpa_is_found_after_much_foreign_traffic_even_if_its_startup_is_lost() {
     assert_eq!(gaps(&events), [Gap::NoStartup, Gap::Skipped(300_000)]);
 }
 
+#[test]
+fn headers_that_each_promise_a_long_fpdu_are_passed_over() {
+    let record = [&b"\xf0\x00\xc1\x40\x01\x01\x01\x01"[..], &[0; 24]].concat();
+    let mut capture = mid_stream(&record.repeat(10_000), 32);
+    capture.packets.iter_mut().for_each(|it| it.snap = 24);
+    assert_eq!(undecoded(&capture.pcap()), [(Reason::NotIwarp, 10_000)]);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(32))]
 
