@@ -22,6 +22,8 @@ pub(super) struct Scanner {
     /// The FPDU before `at` was not sound, so its length may be wrong.
     is_doubtful: bool,
     nesting: Nesting,
+    /// The last layout under which a whole FPDU held the markers that it should.
+    confirmed: Option<Layout>,
     /// The search has come upon FPDUs that were only data.
     carries_fpdus: bool,
     search: Search,
@@ -86,6 +88,7 @@ impl Scanner {
             place,
             is_doubtful: false,
             nesting: Nesting::RuledOut,
+            confirmed: None,
             carries_fpdus: false,
             search: Search::new(),
             trial: None,
@@ -276,10 +279,16 @@ impl Scanner {
             if is_sound && (raw.crc != Crc::Unchecked || self.crc == self.known.crc) {
                 self.nesting.note(extent, window);
             }
+            // A leading marker is only a zero word, which confirms nothing.
+            let has_marker = raw.markers > usize::from(extent.field() != extent.start);
+            if is_sound && has_marker && raw.crc != Crc::Unchecked {
+                self.confirmed = Some(extent.layout);
+            }
             let is_proven = self.place == Place::Anchored
                 || is_sound && raw.crc == Crc::Good
                 || is_placed
                     && self.nesting == Nesting::RuledOut
+                    && (is_sound || raw.markers == 0 || self.confirmed == Some(extent.layout))
                     && is_flanked(extent, is_sound, window).ok_or(Stalled)?;
             if !is_sound && !is_proven {
                 self.at += u64::from(self.place == Place::Searching);

@@ -154,6 +154,17 @@ fn either_startup_frame_may_be_lost() {
 }
 
 #[test]
+fn a_reply_that_is_lost_at_the_start_of_a_capture_was_still_sent() {
+    let mut capture = Capture::plain();
+    capture.packet(RESPONDER, &[]);
+    capture.send(INITIATOR, Segment::send(b"one"));
+    capture.packets.remove(3);
+    capture.packets.drain(..2);
+    let events = capture.events();
+    assert_eq!((fpdus(&events), violations(&events)), (vec![(3, Crc::Good)], vec![]));
+}
+
+#[test]
 fn one_direction_alone_is_decoded() {
     for side in [INITIATOR, RESPONDER] {
         let mut capture = Capture::plain();

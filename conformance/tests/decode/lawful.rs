@@ -32,8 +32,9 @@ fn rare_coincidences() {
         (5934912240777838577, [false, false], Zero, Fpdus, 1892, 9, false, (6577177164187075982, 5, 0, ALL, NONE, NONE)),
         // An FPDU in a payload is exactly one TCP segment.
         (7351461859784525406, [true, false], Zero, Fpdus, 1390, 32, false, (114793927741163149, 5, 4, 47, 18, NONE)),
-        // A false header leads to a zero CRC field, which passes for a marker.
+        // A false header leads to a zero word, which passes for a marker.
         (15111438794275314677, [true, false], Zero, Floats, 1077, 52, true, (112545309089116382, 6, 4, ALL, NONE, 13)),
+        (10356654716117205571, [true, true], CrcField::Noise, Fpdus, 592, 257, true, (2303585363537309056, 27, 1, 1320, 10, NONE)),
         // Without its marker, an FPDU would be exactly one TCP segment.
         (14066355569176386652, [true, false], Zero, Floats, 44, 64, false, (48742640455714, 3, 3, ALL, NONE, 22)),
         // A marker passes for the message offset of a header that is cut short.
