@@ -33,13 +33,19 @@ pub(crate) fn stream(
 /// Bulk [`stream`] on loopback with the least that MPA and DDP add to it: a CRC at each end, and a
 /// copy into place after the check.
 pub(crate) fn checked_stream(duration: Duration) -> Result<f64> {
-    let check = |bytes: &[u8]| _ = black_box(crc_fast::crc32_iscsi(bytes));
+    stream_with(&LOOPBACK, Style::Polling, MIB, duration, (check, placer()))
+}
+
+fn check(bytes: &[u8]) {
+    black_box(crc_fast::crc32_iscsi(bytes));
+}
+
+fn placer() -> impl FnMut(&[u8]) + Send {
     let mut placed = vec![1; MIB];
-    let place = |bytes: &[u8]| {
+    move |bytes| {
         check(bytes);
         black_box(&mut placed)[..bytes.len()].copy_from_slice(bytes);
-    };
-    stream_with(&LOOPBACK, Style::Polling, MIB, duration, (check, place))
+    }
 }
 
 fn stream_with(
@@ -97,7 +103,23 @@ pub(crate) fn round_trip(style: Style, size: usize, duration: Duration) -> Resul
 
 /// Bytes a second over `count` connections, one thread at each end, in writes of `size`.
 pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duration) -> Result<f64> {
+    many_with(count, size, both_ways, duration, false)
+}
+
+/// Like [`checked_stream`], both ways at once.
+pub(crate) fn checked_both_ways(duration: Duration) -> Result<f64> {
+    many_with(1, MIB, true, duration, true)
+}
+
+fn many_with(
+    count: usize,
+    size: usize,
+    both_ways: bool,
+    duration: Duration,
+    checked: bool,
+) -> Result<f64> {
     let pump = |sockets: Vec<TcpStream>, sends: bool| -> Result<f64> {
+        let mut place = checked.then(placer);
         let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(1024));
         // Each with whether it may be readable, and writable.
         let mut ends = Vec::new();
@@ -131,12 +153,20 @@ pub(crate) fn many(count: usize, size: usize, both_ways: bool, duration: Duratio
                             poll.registry().deregister(socket)?;
                             (*readable, open) = (false, open - 1);
                         }
-                        Some(len) => moved += len,
+                        Some(len) => {
+                            if let Some(place) = &mut place {
+                                place(&buffer[..len]);
+                            }
+                            moved += len;
+                        }
                         None => *readable = false,
                     }
                 }
                 if *writable && sends && !shut {
                     let written = ready(socket.write(&data))?;
+                    if checked {
+                        check(&data[..written.unwrap_or(0)]);
+                    }
                     (*writable, moved) = (written.is_some(), moved + written.unwrap_or(0));
                 }
             }

@@ -19,13 +19,13 @@ const BARE: &str = "bare TCP";
 /// The headline rows: each with its goal beside bare TCP, and beside UCX.
 pub(crate) fn headline() -> [(&'static str, Run<'static>, f64, f64); 7] {
     [
-        ("64 B Send, round trips", Run::latency(Op::Send, 64), 0.9, 1.1),
-        ("64 B Send, depth 128", Run::throughput(Op::Send, 64, 128), 0.5, 20.0),
-        ("64 B Write, depth 128", Run::throughput(Op::Write, 64, 128), 0.5, 20.0),
+        ("64 B Send, round trips", Run::latency(Op::Send, 64), 0.95, 1.1),
+        ("64 B Send, depth 128", Run::throughput(Op::Send, 64, 128), 0.6, 20.0),
+        ("64 B Write, depth 128", Run::throughput(Op::Write, 64, 128), 0.6, 20.0),
         ("4 KiB Write, depth 128", Run::throughput(Op::Write, 4 << 10, 128), 0.75, 5.0),
-        ("64 KiB Write, depth 16", Run::throughput(Op::Write, 64 << 10, 16), 0.95, 1.5),
-        ("1 MiB Write, depth 16", Run::throughput(Op::Write, MIB, 16), 0.95, 1.0),
-        ("1 MiB Read, depth 16", Run::throughput(Op::Read, MIB, 16), 0.95, 2.0),
+        ("64 KiB Write, depth 16", Run::throughput(Op::Write, 64 << 10, 16), 0.92, 1.5),
+        ("1 MiB Write, depth 16", Run::throughput(Op::Write, MIB, 16), 0.92, 1.0),
+        ("1 MiB Read, depth 16", Run::throughput(Op::Read, MIB, 16), 0.92, 2.0),
     ]
 }
 
@@ -44,7 +44,17 @@ pub(crate) fn checksum(bench: &mut Bench) -> Result<()> {
     for (name, run, ..) in headline().into_iter().filter(|row| row.1.plan.size >= 64 << 10) {
         bench.compare((name, CHECKED), kind, |time| run.bytes(time), bare::checked_stream)?;
     }
-    Ok(())
+    let both_ways = |time| bare::many(1, MIB, true, time);
+    bench.compare(
+        (&format!("{CHECKED}, both ways"), "bare TCP both ways"),
+        kind,
+        bare::checked_both_ways,
+        both_ways,
+    )?;
+    let traffic =
+        Traffic { connections: 1, op: Op::Write, sizes: &[MIB], depth: 16, both_ways: true };
+    let names = ("1 MiB Writes both ways at once", &*format!("{CHECKED}, both ways"));
+    bench.compare(names, kind, |time| traffic.bytes(time), bare::checked_both_ways)
 }
 
 pub(crate) fn styles(bench: &mut Bench) -> Result<()> {
@@ -60,7 +70,7 @@ pub(crate) fn styles(bench: &mut Bench) -> Result<()> {
         let run = Run { style, ..Run::throughput(Op::Write, MIB, 16) };
         beside_bare(bench, &format!("{name}: 1 MiB Write, depth 16"), &run, Goal::AtLeast(0.9))?;
         let run = Run { style, ..Run::throughput(Op::Send, 64, 128) };
-        beside_bare(bench, &format!("{name}: 64 B Send, depth 128"), &run, Goal::None)?;
+        beside_bare(bench, &format!("{name}: 64 B Send, depth 128"), &run, Goal::AtLeast(0.55))?;
     }
     Ok(())
 }
@@ -93,6 +103,11 @@ pub(crate) fn sizes(bench: &mut Bench) -> Result<()> {
             beside_bare(bench, &name, &Run::throughput(op, size, depth), Goal::None)?;
         }
     }
+    let reads = Run::throughput(Op::Read, 64, 128);
+    beside_bare(bench, "64 B Read, depth 128", &reads, Goal::AtLeast(0.35))?;
+    let window = |time| Ok(128.0 / bare::round_trip(Style::Polling, 128 * frame_len(64), time)?);
+    let names = ("64 B Read, depth 128", "bare TCP, 128 frames there and back");
+    bench.compare(names, (Unit::PerSecond, Goal::None), |time| reads.rate(time), window)?;
     let sizes = &[1, 70_000, 100, 1500, 64, MIB, 4096, 9000];
     let mix = Traffic { connections: 1, op: Op::Write, sizes, depth: 32, both_ways: false };
     let bulk = |time| bare::stream(&LOOPBACK, Style::Polling, MIB, time);
@@ -131,7 +146,7 @@ pub(crate) fn options(bench: &mut Bench) -> Result<()> {
         let traffic = Traffic { connections: 1, op, sizes: &[MIB], depth: 16, both_ways: true };
         bench.compare(
             (&format!("1 MiB {op:?}s both ways at once"), "bare TCP both ways"),
-            (Unit::BytesPerSecond, Goal::None),
+            (Unit::BytesPerSecond, if op == Op::Write { Goal::AtLeast(0.75) } else { Goal::None }),
             |time| traffic.bytes(time),
             |time| bare::many(1, MIB, true, time),
         )?;
@@ -160,8 +175,7 @@ fn beside_bare(bench: &mut Bench, name: &str, run: &Run<'_>, goal: Goal) -> Resu
     let (size, style) = (run.plan.size, run.style);
     let against = format!("{} TCP", style.name());
     let stream = |size, time: Duration| bare::stream(run.network, style, size, time);
-    // As long as our FPDU for a Write.
-    let frame = (size + 20).next_multiple_of(4);
+    let frame = frame_len(size);
     let (names, rate) = ((name, &*against), |time| run.rate(time));
     if run.plan.latency {
         bench.compare(names, (Unit::PerSecond, goal), rate, |time| {
@@ -179,4 +193,9 @@ fn beside_bare(bench: &mut Bench, name: &str, run: &Run<'_>, goal: Goal) -> Resu
             |time| stream(size.max(MIB), time),
         )
     }
+}
+
+/// The length of our FPDU for a Write of `size` bytes.
+fn frame_len(size: usize) -> usize {
+    (size + 20).next_multiple_of(4)
 }

@@ -1,9 +1,11 @@
 //! UCX and libfabric over TCP, through their own benchmark programs.
 
 use anyhow::{Context, Result};
+use iwarp::Config;
 use iwarp_cli::workload::{Op, Plan};
 
 use crate::{
+    bare::MIB,
     congestion,
     ends::LOOPBACK,
     groups::headline,
@@ -19,7 +21,11 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 }
 
 fn compare(bench: &mut Bench) -> Result<()> {
-    for (name, run, _, goal) in headline() {
+    let unchecked =
+        Run { config: Config::default().crc(false), ..Run::throughput(Op::Write, MIB, 16) };
+    for (name, run, _, goal) in
+        headline().into_iter().chain([("1 MiB Write, CRC off", unchecked, 0.0, 1.0)])
+    {
         if !bench.wants(name) {
             continue;
         }

@@ -12,10 +12,11 @@ mod work;
 
 pub use config::{Config, Nudge};
 pub use connection::Connection;
-pub use error::{Error, Fault, Refusal, Refused, Wait};
+pub use error::{Error, Refusal, Refused, Wait};
 pub use iwarp_ddp as ddp;
 pub use iwarp_mpa as mpa;
 pub use scratch::Scratch;
 pub use status::{Counters, State};
 pub use stream::{AfterReply, BatchLimits, Delivery, Rest, Stream, Taken};
+pub use wire::Fault;
 pub use work::{Completion, Kind, Operation, Outcome, ReceiveSource, Received, Work};

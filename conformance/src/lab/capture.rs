@@ -1,9 +1,12 @@
 //! Recording the lab's link.
 
 use std::net::UdpSocket;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::{GUEST, HOST, Lab, Process};
+use super::{
+    addresses::{GUEST, HOST},
+    process::Process,
+};
 
 /// A running `tcpdump`.
 #[derive(Debug)]
@@ -27,9 +30,9 @@ impl Capture {
     }
 
     #[track_caller]
-    pub(super) fn start(lab: &Lab, port: u16) -> Self {
-        let path = lab.dir().join(format!("{port}.pcap"));
-        let mut tcpdump = lab.host(format!(
+    pub(super) fn start(dir: &Path, port: u16, on_host: impl FnOnce(String) -> Process) -> Self {
+        let path = dir.join(format!("{port}.pcap"));
+        let mut tcpdump = on_host(format!(
             "tcpdump -i lab0 -Z root -B 131072 --immediate-mode -U -w {} --print -lnq port {port}",
             path.display()
         ));

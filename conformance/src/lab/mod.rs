@@ -16,28 +16,19 @@
 //! server.succeed();
 //! ```
 
+mod addresses;
 mod capture;
 mod process;
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{env, thread};
 
+pub use addresses::{GUEST, HOST};
 pub use capture::Capture;
 use process::Side;
-pub use process::{Exit, Process};
-
-/// The address of the host, where tests run.
-pub const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-
-/// The address of the guest's siw device. Programs in the guest use it too, in place of loopback.
-pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-
-/// The longest that any one wait lasts. An emulated guest on a busy machine is very slow.
-pub const DEADLINE: Duration = Duration::from_secs(180);
+pub use process::{DEADLINE, Exit, Process};
 
 const TWIN_ARGUMENT: &str = "LAB_TWIN_ARGUMENT";
 const SIW_DEFAULTS: &str =
@@ -111,7 +102,7 @@ impl Lab {
     /// Starts recording the traffic between host and guest on TCP port `port`.
     #[track_caller]
     pub fn capture(&self, port: u16) -> Capture {
-        Capture::start(self, port)
+        Capture::start(self.dir(), port, |command| self.host(command))
     }
 
     /// A folder that both sides can write, at the same path. It lasts as long as the guest.

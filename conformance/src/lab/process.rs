@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use super::DEADLINE;
+/// The longest that any one wait lasts. An emulated guest on a busy machine is very slow.
+pub const DEADLINE: Duration = Duration::from_secs(180);
 
 /// A running command. Dropping it kills the command and its children.
 ///

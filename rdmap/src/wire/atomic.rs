@@ -2,8 +2,11 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Address, Opcode, exactly};
-use crate::Fault;
+use super::{
+    fault::{Fault, exactly},
+    opcode::Opcode,
+    read::Address,
+};
 
 /// An atomic operation on 64 bits, which the target holds in its own byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,10 +2,6 @@
 
 use std::fmt;
 
-use iwarp_ddp::{self as ddp, Header, Target};
-
-use crate::Fault;
-
 /// The type of an RDMAP message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opcode {
@@ -49,25 +45,6 @@ pub enum Queue {
 }
 
 impl Opcode {
-    /// The opcode of a segment, checked against its version, T flag and queue.
-    #[inline]
-    pub fn of(header: &Header) -> Result<Self, Fault> {
-        let queue = match header.target {
-            Target::Tagged { .. } => None,
-            Target::Untagged { queue: queue @ 0..=3, .. } => Some(queue),
-            Target::Untagged { queue, .. } => return Err(ddp::Error::Queue(queue).into()),
-        };
-        let (version, number) = (header.ulp_control >> 6, header.ulp_control & 0xf);
-        if version != VERSION {
-            return Err(Fault::Version(version));
-        }
-        TABLE
-            .get(usize::from(number))
-            .map(|&(opcode, _)| opcode)
-            .filter(|opcode| opcode.queue().map(|queue| queue as u32) == queue)
-            .ok_or(Fault::Opcode(number))
-    }
-
     /// The control field for this opcode.
     #[inline]
     pub fn control(self) -> u8 {
@@ -114,9 +91,9 @@ impl fmt::Display for Opcode {
     }
 }
 
-const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 1;
 
-const TABLE: [(Opcode, &str); 12] = [
+pub(super) const TABLE: [(Opcode, &str); 12] = [
     (Opcode::Write, "Write"),
     (Opcode::ReadRequest, "Read Request"),
     (Opcode::ReadResponse, "Read Response"),

@@ -3,8 +3,10 @@
 use bytes::{Buf, BufMut};
 use iwarp_ddp::{Stag, Target};
 
-use super::{Opcode, exactly};
-use crate::Fault;
+use super::{
+    fault::{Fault, exactly},
+    opcode::Opcode,
+};
 
 /// A place in a tagged buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
