@@ -42,6 +42,7 @@ pub use shard::{
     Caller, EventLoop, Events, Interest, Next, Ran, Readiness, Registration, Shard, Task, Turn,
 };
 pub use signal::{Signal, WaiterId};
+pub use sync::contain;
 #[cfg(feature = "pcap")]
 pub use tap::{Direction, Flow, Tap};
 pub use tcp::{Origin, Receive, Step, TcpLink};

@@ -29,9 +29,11 @@ pub(crate) struct FairMutex<T> {
 
 /// Runs code of the application's, such as a destructor or a waker. A panic there has been reported
 /// by the panic hook, and must not take the work of other connections with it.
-pub(crate) fn contain(code: impl FnOnce()) {
+pub fn contain(code: impl FnOnce()) {
     if catch_unwind(AssertUnwindSafe(code)).is_err() {
-        tracing::error!("a destructor, waker or startup policy of the application panicked");
+        tracing::error!(
+            "a destructor, waker, handler or startup policy of the application panicked"
+        );
     }
 }
 

@@ -8,6 +8,7 @@ mod connection;
 mod error;
 mod exposed;
 mod handle;
+mod hook;
 mod incoming;
 mod keys;
 mod link;
@@ -30,6 +31,7 @@ pub use config::Config;
 pub use connection::Connection;
 pub use error::{Blame, Error, Reason, Result};
 pub use exposed::Exposed;
+pub use hook::{Handled, Handler, Hook};
 pub use incoming::{Accepting, Incoming};
 pub use iwarp_engine::rdmap::{
     Counters, Fault, Kind, Nudge, Received, Refusal, State, Wait,

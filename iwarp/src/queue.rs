@@ -195,7 +195,7 @@ impl CompletionQueue {
         (&self.0.waiting, self.0.entries.on_completion())
     }
 
-    fn elapsed(&self) -> Error {
+    pub(crate) fn elapsed(&self) -> Error {
         Error::Elapsed { held: self.0.held.load(Ordering::Relaxed) > 0 }
     }
 }

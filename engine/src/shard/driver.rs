@@ -67,6 +67,9 @@ pub(super) struct State {
     flush_due: bool,
     /// Epoll may hold more events than were taken. An outer event loop gets no edge for those.
     backlog: bool,
+    /// How many threads are running a task, and whether one is to run a further task next.
+    running: usize,
+    followed: bool,
     last_epoll: Instant,
     alarm: Option<Instant>,
 }
@@ -145,6 +148,8 @@ impl Core {
                 rung: false,
                 flush_due: false,
                 backlog: false,
+                running: 0,
+                followed: false,
                 last_epoll: now,
                 alarm: None,
             }),
@@ -211,6 +216,15 @@ impl Core {
                 self.on_work.notify();
             }
             _ => self.hand_over(state),
+        }
+    }
+
+    pub(super) fn wake_next(&self, key: usize) {
+        let mut state = self.lock();
+        state.schedule.wake_first(key);
+        match state.running {
+            0 => self.hand_over(state),
+            _ => state.followed = true,
         }
     }
 
@@ -338,12 +352,20 @@ impl Core {
             self.set_alarm(&mut state, next);
         }
         let mut found_work = false;
-        for _ in 0..state.schedule.ready() {
+        // Each task that is ready may bring one follower, so that a turn has an end.
+        let (mut left, mut followers) = (state.schedule.ready(), state.schedule.ready());
+        while left > 0 {
             let Some((key, task, events)) = state.schedule.start() else { break };
+            state.running += 1;
             drop(state);
             let ran = task.run(events, turn);
             found_work |= ran.found_work;
             state = self.lock();
+            state.running -= 1;
+            match std::mem::take(&mut state.followed) && followers > 0 {
+                true => followers -= 1,
+                false => left -= 1,
+            }
             if !state.schedule.finish(key, ran.next) {
                 // This may be the last reference, and the task may hold the application's buffers.
                 drop(state);

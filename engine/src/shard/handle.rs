@@ -241,6 +241,17 @@ impl Registration {
         self.schedule(Urgency::Now);
     }
 
+    /// Like [`wake`](Self::wake), for a task that takes what another has just made. If a turn is under way,
+    /// it runs next in that turn, and no thread is woken.
+    pub fn wake_next(&self) {
+        self.shard.0.wake_next(self.key);
+    }
+
+    /// Has the task run when gathered posts leave.
+    pub fn wake_soon(&self) {
+        self.schedule(Urgency::Soon);
+    }
+
     /// Has the task run once `deadline` has passed, in place of any other.
     pub fn set_deadline(&self, deadline: Option<Instant>) {
         self.shard.0.set_deadline(self.key, deadline);

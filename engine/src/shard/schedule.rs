@@ -109,6 +109,13 @@ impl Schedule {
         }
     }
 
+    /// Makes a task ready, ahead of the others unless it was already.
+    pub(super) fn wake_first(&mut self, key: usize) {
+        let before = self.ready.len();
+        self.wake(key, 0, Readiness::empty());
+        self.ready.rotate_right(self.ready.len() - before);
+    }
+
     /// The task that has been ready longest. The caller must [`finish`](Self::finish) it.
     #[inline]
     pub(super) fn start(&mut self) -> Option<(usize, Arc<dyn Task>, Events)> {

@@ -226,6 +226,20 @@ impl From<Vec<u8>> for SharedBuffer {
     }
 }
 
+/// With no copy.
+impl From<SharedBuffer> for Bytes {
+    fn from(buffer: SharedBuffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}
+
+/// With no copy.
+impl From<Buffer> for Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
