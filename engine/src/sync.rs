@@ -1,4 +1,6 @@
 //! Locks that hold no state outside themselves, so that a forked child can trust new ones.
+//!
+//! The model checker puts its own in their place, and its own threads.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -7,9 +9,16 @@ use std::{
 };
 
 use self::atomic::{AtomicBool, Ordering};
-pub(crate) use self::imp::{Arc, MutexGuard, atomic};
+pub(crate) use self::{
+    imp::{Arc, MutexGuard, atomic},
+    root::{thread, thread_local},
+};
 
-use std::sync as imp;
+use self::root::sync as imp;
+#[cfg(all(test, loom))]
+use loom as root;
+#[cfg(not(all(test, loom)))]
+use std as root;
 
 /// A mutex without poisoning. No code of the application's runs under one.
 #[derive(Debug, Default)]
@@ -31,9 +40,7 @@ pub(crate) struct FairMutex<T> {
 /// by the panic hook, and must not take the work of other connections with it.
 pub fn contain(code: impl FnOnce()) {
     if catch_unwind(AssertUnwindSafe(code)).is_err() {
-        tracing::error!(
-            "a destructor, waker, handler or startup policy of the application panicked"
-        );
+        tracing::error!("a destructor, waker or other callback of the application panicked");
     }
 }
 

@@ -178,6 +178,8 @@ impl Domain {
         let key = keys.get_mut(window).filter(|key| matches!(key.value.kind, Kind::Window { .. }));
         let key = key.ok_or(KeyError::Unknown)?;
         let (region, pin) = (detach(key), std::mem::take(&mut key.value.pin));
+        // Whoever else ends the window meanwhile must wait for the same accesses, and so for this call.
+        let _successor = key.value.pin.clone();
         self.finish_revoking(table, pin, region);
         Ok(())
     }

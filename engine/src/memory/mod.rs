@@ -2,6 +2,8 @@
 
 mod accessor;
 mod domain;
+#[cfg(all(test, loom))]
+mod model;
 mod pin;
 mod racy;
 

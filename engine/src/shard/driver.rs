@@ -70,6 +70,8 @@ pub(super) struct State {
     /// How many threads are running a task, and whether one is to run a further task next.
     running: usize,
     followed: bool,
+    /// An event loop has left epoll to the sleeper, which may have been on its way out.
+    deferred: bool,
     last_epoll: Instant,
     alarm: Option<Instant>,
 }
@@ -126,7 +128,7 @@ impl Source {
     #[inline]
     pub(super) fn now(&self) -> Instant {
         match self {
-            Self::Kernel { .. } => Instant::now(),
+            Self::Kernel { .. } => Poller::now(),
             Self::Simulated(clock) => clock.now(),
         }
     }
@@ -150,6 +152,7 @@ impl Core {
                 backlog: false,
                 running: 0,
                 followed: false,
+                deferred: false,
                 last_epoll: now,
                 alarm: None,
             }),
@@ -309,8 +312,11 @@ impl Core {
     ) -> (Locked<'a>, bool) {
         let polled = matches!(turn, Turn::Spinning(_)) && state.schedule.all_are_polled();
         match &self.source {
-            _ if state.sleeping || polled && now < state.last_epoll + EPOLL_INTERVAL => {}
+            _ if state.sleeping => state.deferred |= state.event_loops > 0,
+            _ if polled && now < state.last_epoll + EPOLL_INTERVAL => {}
             Source::Kernel { poller, .. } => {
+                // Cleared before the look, since another thread's later one may be dispatched first.
+                state.backlog = false;
                 drop(state);
                 let mut batch = Batch::new();
                 poller.wait(&mut batch, Some(Duration::ZERO));
@@ -327,7 +333,8 @@ impl Core {
     }
 
     fn dispatch(&self, state: &mut State, batch: &Batch, now: &mut Instant) {
-        (state.backlog, state.last_epoll) = (batch.is_full(), *now);
+        state.backlog |= batch.is_full();
+        state.last_epoll = *now;
         for (token, readiness) in batch.iter() {
             match token {
                 // This thread looked just before another lay down, whom the ring may be meant for.
@@ -379,7 +386,7 @@ impl Core {
     fn set_alarm(&self, state: &mut State, deadline: Option<Instant>) {
         state.alarm = deadline;
         if let (Source::Kernel { alarm, .. }, Some(deadline)) = (&self.source, deadline) {
-            alarm.set(deadline.saturating_duration_since(Instant::now()));
+            alarm.set(deadline.saturating_duration_since(Poller::now()));
         }
     }
 }
@@ -472,6 +479,7 @@ impl<'a> Stay<'a> {
                 self.awake_since = core.source.now();
                 state = core.lock();
                 state.sleeping = false;
+                state.backlog |= std::mem::take(&mut state.deferred);
                 core.dispatch(&mut state, &batch, &mut self.awake_since);
                 drop(core.run_ready(state, self.awake_since, turn));
             }

@@ -95,8 +95,7 @@ impl Shard {
         timeout: Option<Duration>,
         mut ready: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        thread_local!(static WAITER: Waiter = Waiter::new());
-        let mut wait = |waiter: &Waiter| {
+        Waiter::with(|waiter| {
             let start = self.now();
             let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
             let (mut stay, mut left) = (Stay::begin(&self.0, start), timeout);
@@ -117,9 +116,7 @@ impl Shard {
             };
             signal.unregister(waiter.id);
             value
-        };
-        // A thread's own is gone by the time that some of its destructors run.
-        WAITER.try_with(&mut wait).unwrap_or_else(|_| wait(&Waiter::new()))
+        })
     }
 
     /// Has the worker take over now, for an application that knows that it is about to sleep elsewhere.
@@ -208,7 +205,8 @@ impl Registration {
         &self.shard
     }
 
-    /// Has the shard keep `task`, and run it for its events, until it is [stopped](Self::stop).
+    /// Has the shard keep `task`, and run it for its events, until it is [stopped](Self::stop). The
+    /// task must own the registration, which then outlives each run.
     pub fn start(&self, task: Arc<dyn Task>) {
         let former = self.shard.0.lock().schedule.replace(self.key, Some(task));
         drop(former);

@@ -2,6 +2,9 @@
 
 mod driver;
 mod handle;
+#[cfg(all(test, loom))]
+mod model;
+#[cfg_attr(all(test, loom), path = "model/poller.rs")]
 mod poller;
 mod pool;
 mod runtime;

@@ -3,7 +3,7 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use nix::sys::{
@@ -54,6 +54,12 @@ impl Poller {
         };
         poller.add(poller.doorbell.as_fd(), DOORBELL, Interest::Read)?;
         Ok(poller)
+    }
+
+    /// The present, by the clock that timers go by.
+    #[inline]
+    pub(super) fn now() -> Instant {
+        Instant::now()
     }
 
     pub(super) fn add(&self, fd: BorrowedFd<'_>, token: u64, interest: Interest) -> io::Result<()> {

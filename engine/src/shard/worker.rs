@@ -4,7 +4,6 @@
 use std::{
     io,
     sync::{Arc, Mutex, Weak},
-    thread,
     time::Duration,
 };
 
@@ -21,6 +20,7 @@ use super::{
 };
 use crate::{
     fork::{PerProcess, Process},
+    sync::thread,
     workspace::{free_workspace, has_workspace},
 };
 
