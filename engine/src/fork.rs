@@ -4,10 +4,15 @@
 //! find any lock held for good. So it must leave inherited objects alone.
 #![allow(unsafe_code)]
 
-use std::sync::{
-    OnceLock,
-    atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering},
+use std::{
+    os::fd::{AsRawFd, RawFd},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering},
+    },
 };
+
+use nix::sys::socket::{Shutdown, shutdown};
 
 /// The process that made an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +21,11 @@ pub struct Process(u32);
 /// A static of which each process, parent or child, has its own.
 #[derive(Debug)]
 pub struct PerProcess<T>(AtomicPtr<(Process, T)>);
+
+/// Ends a socket that a child may hold a copy of, which closing it would not. It must be dropped before
+/// the socket is.
+#[derive(Debug)]
+pub(crate) struct Hangup(RawFd, Process);
 
 /// How many forks lie between the first process and this one.
 static DEPTH: AtomicU32 = AtomicU32::new(0);
@@ -45,9 +55,18 @@ impl Process {
     }
 }
 
-/// Whether a child may hold copies of this process's descriptors.
-pub(crate) fn has_forked() -> bool {
-    HAS_FORKED.load(Ordering::Relaxed)
+impl Hangup {
+    pub(crate) fn of(socket: &impl AsRawFd) -> Self {
+        Self(socket.as_raw_fd(), Process::current())
+    }
+}
+
+impl Drop for Hangup {
+    fn drop(&mut self) {
+        if HAS_FORKED.load(Ordering::Relaxed) && !self.1.is_ancestor() {
+            _ = shutdown(self.0, Shutdown::Both);
+        }
+    }
 }
 
 impl<T: Default + Send + Sync> PerProcess<T> {

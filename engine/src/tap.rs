@@ -12,7 +12,10 @@ use etherparse::PacketBuilder;
 use iwarp_rdmap::mpa::{Deframer, Frame, FrameKind, Framing};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 
-use crate::sync::Mutex;
+use crate::{
+    fork::Process,
+    sync::{Mutex, contain},
+};
 
 /// A pcap file that connections write their traffic to.
 ///
@@ -26,6 +29,7 @@ pub struct Flow {
     tap: Tap,
     /// By [`Direction`].
     halves: [Half; 2],
+    process: Process,
 }
 
 /// Which way bytes went, as the local end sees it.
@@ -87,8 +91,8 @@ impl Tap {
             position: 0,
             finished: false,
         };
-        let mut flow =
-            Flow { tap: self.clone(), halves: [half(local, initiator), half(peer, !initiator)] };
+        let halves = [half(local, initiator), half(peer, !initiator)];
+        let mut flow = Flow { tap: self.clone(), halves, process: Process::current() };
         let first = usize::from(!initiator);
         flow.packet(first, Flag::Syn, &[]);
         flow.packet(1 - first, Flag::Syn, &[]);
@@ -181,8 +185,15 @@ impl Flow {
         if let Ok(writer) = &mut *tap {
             let packet =
                 PcapPacket::new(time, packet.len() as u32, packet).expect("the lengths agree");
-            if let Err(error) = writer.write_packet(&packet) {
-                *tap = Err(Arc::new(io::Error::other(error)));
+            // The connection is in mid-write, and must not be unwound.
+            let mut written = None;
+            contain(|| written = Some(writer.write_packet(&packet).map_err(io::Error::other)));
+            if let Err(error) =
+                written.unwrap_or_else(|| Err(io::Error::other("the writer panicked")))
+            {
+                let writer = std::mem::replace(&mut *tap, Err(Arc::new(error)));
+                drop(tap);
+                contain(|| drop(writer));
             }
         }
     }
@@ -190,6 +201,10 @@ impl Flow {
 
 impl Drop for Flow {
     fn drop(&mut self) {
+        if self.process.is_ancestor() {
+            // The file is the parent's, and so is whatever the writer has buffered.
+            return std::mem::forget(self.tap.clone());
+        }
         self.flush(0);
         self.flush(1);
     }

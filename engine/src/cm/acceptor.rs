@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     io::{self, ErrorKind},
-    net::{Shutdown, SocketAddr},
+    net::SocketAddr,
     os::fd::{AsFd, AsRawFd},
     sync::Arc,
     time::{Duration, Instant},
@@ -20,7 +20,7 @@ use socket2::Socket;
 use super::request::{Greeting, Request};
 use crate::{
     config::Config,
-    fork::has_forked,
+    fork::Hangup,
     shard::{Events, Interest, Readiness, Registration},
     transport::{ByteStream, prepare},
 };
@@ -135,9 +135,7 @@ impl Acceptor {
         if let Some(socket) = self.socket.take() {
             io.unwatch(&socket);
             // A forked child's copy would otherwise keep the port.
-            if has_forked() {
-                _ = socket.shutdown(Shutdown::Both);
-            }
+            drop(Hangup::of(&socket));
         }
         std::mem::take(&mut self.pending).into_values().for_each(|it| it.greeting.stream.close(io));
         std::mem::take(&mut self.requests)

@@ -115,7 +115,9 @@ impl Request {
     /// Refuses the connection, and gives back the TCP stream. If `private_data` is refused, the
     /// rejection goes without it.
     pub fn reject(mut self, config: &Config, private_data: &[u8]) -> Result<Option<Reclaimed>> {
-        self.send_rejection(config, private_data, config.protocol.startup_timeout)
+        let (stream, unread) =
+            self.send_rejection(config, private_data, config.protocol.startup_timeout)?;
+        Ok(stream.reclaim(unread))
     }
 
     pub(super) fn stream(&self) -> Option<&ByteStream> {
@@ -136,7 +138,7 @@ impl Request {
         config: &Config,
         private_data: &[u8],
         limit: Duration,
-    ) -> Result<Option<Reclaimed>> {
+    ) -> Result<(ByteStream, Vec<u8>)> {
         let mut reply = Vec::new();
         config
             .protocol
@@ -151,7 +153,7 @@ impl Request {
         loop {
             left = &left[stream.write(&[IoSlice::new(left)], false).map_err(failed)?..];
             if left.is_empty() {
-                return Ok(stream.reclaim(unread));
+                return Ok((stream, unread));
             }
             if !await_ready(&stream, PollFlags::POLLOUT, deadline) {
                 return Err(failed(ErrorKind::TimedOut.into()));

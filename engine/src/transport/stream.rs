@@ -18,7 +18,7 @@ use super::{
 #[cfg(feature = "pcap")]
 use crate::tap::{Direction, Flow, Tap};
 use crate::{
-    fork::has_forked,
+    fork::Hangup,
     shard::{Interest, Registration},
 };
 
@@ -49,6 +49,8 @@ pub struct Reclaimed {
 /// A non-blocking byte stream.
 pub struct ByteStream {
     peer: SocketAddr,
+    /// Dropped before the socket.
+    hangup: Option<Hangup>,
     socket: Socket,
     /// Bytes to send before the segment size is looked up again, and the interval after that.
     until_mss: usize,
@@ -102,12 +104,13 @@ impl ByteStream {
     }
 
     pub(crate) fn tcp(socket: TcpStream, peer: SocketAddr) -> Self {
-        Self::new(peer, Socket::Tcp(socket))
+        Self { hangup: Some(Hangup::of(&socket)), ..Self::new(peer, Socket::Tcp(socket)) }
     }
 
     fn new(peer: SocketAddr, socket: Socket) -> Self {
         Self {
             peer,
+            hangup: None,
             socket,
             until_mss: 0,
             mss_interval: FIRST_MSS_INTERVAL,
@@ -150,12 +153,9 @@ impl ByteStream {
         self.socket().inspect(|socket| registration.unwatch(socket));
     }
 
-    /// Closes the socket, even if a forked child still has a copy of it.
+    /// Closes a socket that is watched.
     pub(crate) fn close(self, registration: &Registration) {
         self.unwatch(registration);
-        if let Some(socket) = self.socket().filter(|_| has_forked()) {
-            _ = socket.shutdown(Shutdown::Both);
-        }
     }
 
     /// Gives a socket that has its listener's options another `peer_timeout`, if that differs.
@@ -261,6 +261,7 @@ impl ByteStream {
     }
 
     pub(crate) fn reclaim(self, unread: Vec<u8>) -> Option<Reclaimed> {
+        std::mem::forget(self.hangup);
         let Socket::Tcp(stream) = self.socket else {
             return None;
         };
