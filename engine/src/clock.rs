@@ -11,6 +11,10 @@ pub trait Clock: Send + Sync {
     /// the time on, but not beyond `until`.
     fn idle(&self, until: Option<Instant>);
 
+    /// Called before a task waits. The simulation must then drive the queue by itself, and should panic
+    /// here if it cannot.
+    fn suspend(&self) {}
+
     /// The key for a new connection's STags.
     fn key(&self) -> [u8; 16];
 }

@@ -11,6 +11,7 @@ use iwarp_engine::{
 };
 
 use crate::{
+    awaited::Awaited,
     backend::{Backend, Capabilities},
     completion::{ConnectionId, Event},
     config::Config,
@@ -41,6 +42,8 @@ pub struct Connection {
     reason: Reason,
     /// What a forked child is told.
     first_peer: SocketAddr,
+    /// Counts those who [share](Self::share) the connection. Absent only in the drop.
+    owners: Option<Arc<()>>,
 }
 
 impl Connection {
@@ -292,7 +295,13 @@ impl Connection {
     ) -> Result<Self> {
         let (handle, id) = Handle::new(queue, carrier, config.receive_queue.is_some())?;
         let first_peer = SocketAddr::from(([0; 4], 0));
-        let mut connection = Self { handle, id, reason: Reason::Configured, first_peer };
+        let mut connection = Self {
+            handle,
+            id,
+            reason: Reason::Configured,
+            first_peer,
+            owners: Some(Arc::default()),
+        };
         connection.handle.change(|link, cx| attach(&mut link.carrier, cx))??;
         connection.first_peer = connection.peer_addr();
         Ok(connection)
@@ -310,6 +319,18 @@ impl Connection {
             shared.inspect(|shared| link.set_receive_source(shared.source(cx.io.queue_pair())));
             Ok(link.attach(origin, &mut cx.io)?)
         })
+    }
+
+    /// Another owner of the connection, which is shut down when the last is dropped.
+    pub(crate) fn share(&self) -> Self {
+        let (handle, reason, owners) =
+            (self.handle.clone(), self.reason.clone(), self.owners.clone());
+        Self { handle, reason, owners, ..*self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> &Handle {
+        &self.handle
     }
 
     pub(crate) fn because(mut self, reason: Reason) -> Self {
@@ -353,19 +374,18 @@ impl Connection {
     }
 }
 
-#[cfg(feature = "tokio")]
 impl Connection {
-    /// [`established`](Self::established) on tokio.
+    /// [`established`](Self::established) in a task.
     pub async fn established_async(&self) -> Result<()> {
         self.wait_for_async(Milestone::Event(Event::Established)).await
     }
 
-    /// [`closed`](Self::closed) on tokio.
+    /// [`closed`](Self::closed) in a task.
     pub async fn closed_async(&self) -> Result<()> {
         self.wait_for_async(Milestone::Event(Event::Closed)).await
     }
 
-    /// [`close`](Self::close) on tokio. If the future is dropped, the close goes on.
+    /// [`close`](Self::close) in a task. If the future is dropped, the close goes on.
     pub async fn close_async(&self) -> Result<()> {
         self.shutdown();
         self.wait_for_async(self.end()).await
@@ -378,10 +398,13 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        match self.handle.queue().0.waiting.check() {
-            Ok(()) => self.shutdown(),
-            Err(_) => self.handle.disown(),
+        if self.owners.take().and_then(Arc::into_inner).is_none() {
+            return;
         }
+        let Ok(mut link) = self.handle.lock() else { return self.handle.disown() };
+        link.reporter.awaited.as_deref_mut().map(Awaited::release_held);
+        drop(link);
+        self.shutdown();
     }
 }
 

@@ -84,7 +84,6 @@ impl Handle {
         reached.unwrap_or_else(|error| Some(Err(error)))
     }
 
-    #[cfg(feature = "tokio")]
     pub(crate) async fn wait_for_async(&self, milestone: Milestone) -> Result<()> {
         self.0
             .queue

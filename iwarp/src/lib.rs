@@ -1,12 +1,15 @@
 #![doc = include_str!("../README.md")]
 
 mod address;
+mod awaited;
 mod backend;
+mod backlog;
 mod completion;
 mod config;
 mod connection;
 mod error;
 mod exposed;
+mod futures;
 mod handle;
 mod hook;
 mod incoming;
@@ -15,6 +18,7 @@ mod link;
 mod listener;
 mod memory;
 mod outgoing;
+mod proxy;
 mod queue;
 mod receive_queue;
 mod report;
@@ -31,6 +35,7 @@ pub use config::Config;
 pub use connection::Connection;
 pub use error::{Blame, Error, Reason, Result};
 pub use exposed::Exposed;
+pub use futures::{AsyncConnection, Holding, Operation};
 pub use hook::{Handled, Handler, Hook};
 pub use incoming::{Accepting, Incoming};
 pub use iwarp_engine::rdmap::{

@@ -11,7 +11,7 @@ use std::{
 };
 
 use iwarp_engine::{
-    self as engine, Events, Receive, Status, Step, TcpLink, Transmit,
+    self as engine, Events, Next, Receive, Status, Step, TcpLink, Transmit,
     rdmap::{
         self, Counters, Kind, State, Wait,
         ddp::{Access, Stag},
@@ -20,7 +20,9 @@ use iwarp_engine::{
 };
 
 use crate::{
+    awaited::Awaited,
     backend::Capabilities,
+    backlog::{self, Backlog, WorkQueues},
     completion::{Completion, ConnectionId, Event, Outcome},
     error::{Error, Result},
     keys::Keys,
@@ -42,6 +44,7 @@ pub(crate) struct Link {
     held: Arc<AtomicUsize>,
     /// It has no receive queue of its own.
     shares_receives: bool,
+    backlog: Backlog,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the common case is spared a pointer")]
@@ -86,6 +89,7 @@ impl Link {
             watches,
             held,
             shares_receives,
+            backlog: Backlog::default(),
         }
     }
 
@@ -246,6 +250,22 @@ impl Link {
         former
     }
 
+    #[inline]
+    fn settle_carrier(&mut self, cx: &mut Context<'_>) -> Status {
+        either!(&mut self.carrier, link => settle_tcp(link, &mut self.error, &mut self.reporter, cx),
+            link.settle(&mut rnic::Context::new(cx, &mut self.reporter)))
+    }
+
+    #[inline(never)]
+    fn settle_futures(&mut self, mut status: Status, cx: &mut Context<'_>) -> Status {
+        while !self.backlog.is_empty() && backlog::resume(self) {
+            // The next turn sends it.
+            status = Status { next: Next::Turn, ..self.settle_carrier(cx) };
+        }
+        self.reporter.hand_over(cx);
+        status
+    }
+
     #[cold]
     fn follow_state(&mut self, state: State) {
         let before = std::mem::replace(&mut self.state, state);
@@ -284,6 +304,37 @@ impl Link {
     }
 }
 
+impl WorkQueues for Link {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.is_full()
+    }
+
+    #[inline]
+    fn post(&mut self, work: rdmap::Work<Posted>) -> Result<(), PostError<Posted>> {
+        self.post(work)
+    }
+
+    #[inline]
+    fn post_receive(&mut self, id: u64, sink: Memory) -> Result<Receive, PostError> {
+        self.post_receive(id, sink)
+    }
+
+    fn abort(&mut self) {
+        self.abort();
+    }
+
+    #[inline]
+    fn awaited(&mut self) -> &mut Awaited {
+        self.reporter.awaited.get_or_insert_default()
+    }
+
+    #[inline]
+    fn backlog(&mut self) -> &mut Backlog {
+        &mut self.backlog
+    }
+}
+
 impl engine::Link for Link {
     type Buffer = Memory;
     type Completion = Completion;
@@ -305,8 +356,10 @@ impl engine::Link for Link {
 
     #[inline]
     fn settle(&mut self, cx: &mut Context<'_>) -> Status {
-        let status = either!(&mut self.carrier, link => settle_tcp(link, &mut self.error, &mut self.reporter, cx),
-            link.settle(&mut rnic::Context::new(cx, &mut self.reporter)));
+        let mut status = self.settle_carrier(cx);
+        if self.reporter.awaited.is_some() {
+            status = self.settle_futures(status, cx);
+        }
         if status.state != self.state {
             self.follow_state(status.state);
         }

@@ -24,7 +24,7 @@ use crate::{
 ///
 /// A client that is slow, silent or not an iWARP peer holds up no other and is never seen here: it
 /// is dropped, with a `tracing` event. A listener has no thread: it works within its calls, or on the tokio
-/// runtime that waits for it.
+/// runtime that waits for it. Once a task of another executor has waited, a worker thread serves it.
 pub struct Listener {
     /// With the reason why those who come this way are not offloaded.
     tcp: Option<(engine::Listener, Reason)>,
@@ -74,8 +74,7 @@ impl Listener {
         self.pop().or_else(|| self.waiting.poll(&self.on_request, || self.pop()))
     }
 
-    /// Waits for the next Request on tokio. Dropping the future loses nothing.
-    #[cfg(feature = "tokio")]
+    /// Waits for the next Request in a task. Dropping the future loses nothing.
     pub async fn accept_async(&self) -> Result<Incoming> {
         self.waiting.wait_async(&self.on_request, || self.pop()).await
     }

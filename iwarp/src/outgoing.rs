@@ -127,16 +127,14 @@ impl Outgoing {
         Ok(Replied(connection))
     }
 
-    /// [`connect`](Self::connect) on tokio. Dropping the future closes the connection.
-    #[cfg(feature = "tokio")]
+    /// [`connect`](Self::connect) in a task. Dropping the future closes the connection.
     pub async fn connect_async(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
         replied(connection.wait_for_async(Milestone::Replied).await, &connection)?;
         Ok(connection)
     }
 
-    /// [`request`](Self::request) on tokio. Dropping the future aborts the connection.
-    #[cfg(feature = "tokio")]
+    /// [`request`](Self::request) in a task. Dropping the future aborts the connection.
     pub async fn request_async(self, private_data: &[u8]) -> Result<Replied> {
         let connection = self.begin(private_data, AfterReply::Pause)?;
         connection.wait_for_async(Milestone::Replied).await?;

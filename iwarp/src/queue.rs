@@ -33,7 +33,6 @@ pub(crate) struct Shared {
     pub(crate) entries: Arc<engine::CompletionQueue<Completion>>,
     /// How many responders wait for their first FPDU.
     pub(crate) held: Arc<AtomicUsize>,
-    #[cfg(feature = "tokio")]
     taken_by_tasks: AtomicUsize,
     /// A poll in a forked child has said what is wrong.
     told_of_fork: AtomicBool,
@@ -46,7 +45,8 @@ impl CompletionQueue {
     }
 
     /// A queue with no thread, for an application that has its own event loop. Nothing moves, and
-    /// no peer is served, unless the application polls or waits.
+    /// no peer is served, unless the application polls or waits. Only a task that waits outside tokio
+    /// gets it a worker thread, from then on.
     pub fn without_helper() -> Result<Self> {
         Self::on(Shard::without_worker())
     }
@@ -114,8 +114,7 @@ impl CompletionQueue {
         self.push(Completion::unattached(id, Kind::Watch, Ok(Outcome::Done), Memory::None));
     }
 
-    /// Waits for the next completion on tokio. Dropping the future loses nothing.
-    #[cfg(feature = "tokio")]
+    /// Waits for the next completion in a task. Dropping the future loses nothing.
     pub async fn wait_async(&self) -> Result<Completion> {
         let Shared { waiting, entries, .. } = &*self.0;
         // A busy consumer yields now and then, but not in the middle of every batch.
@@ -128,8 +127,7 @@ impl CompletionQueue {
         waiting.wait_async(entries.on_completion(), || entries.pop()).await
     }
 
-    /// [`wait_solicited`](Self::wait_solicited) on tokio.
-    #[cfg(feature = "tokio")]
+    /// [`wait_solicited`](Self::wait_solicited) in a task.
     pub async fn wait_solicited_async(&self) -> Result<()> {
         let Shared { waiting, entries, .. } = &*self.0;
         waiting.wait_async(entries.on_solicited(), || entries.has_solicited().then_some(())).await
@@ -142,7 +140,6 @@ impl CompletionQueue {
             waiting: Waiting::new(shard),
             entries,
             held,
-            #[cfg(feature = "tokio")]
             taken_by_tasks: 0.into(),
             told_of_fork,
         })))
@@ -176,7 +173,6 @@ impl CompletionQueue {
     }
 
     /// Whether this completion is one of the few that count against a task's budget.
-    #[cfg(feature = "tokio")]
     #[inline(always)]
     fn owes_budget(&self) -> bool {
         const COMPLETIONS_PER_UNIT: usize = 16;

@@ -5,6 +5,7 @@ use std::mem;
 use iwarp_engine::{self as engine, Queue, rdmap::Kind};
 
 use crate::{
+    awaited::{Awaited, Route},
     completion::{Completion, ConnectionId, Outcome},
     error::Result,
     memory::{Memory, Posted},
@@ -18,12 +19,14 @@ pub(crate) struct Reporter {
     pub(crate) id: ConnectionId,
     /// A receive has taken a message.
     pub(crate) has_delivered: bool,
+    /// Present once the connection has futures, whose results go there instead.
+    pub(crate) awaited: Option<Box<Awaited>>,
     spares: Vec<Vec<u8>>,
 }
 
 impl Reporter {
     pub(crate) fn new(id: ConnectionId) -> Self {
-        Self { id, has_delivered: false, spares: Vec::new() }
+        Self { id, has_delivered: false, awaited: None, spares: Vec::new() }
     }
 
     #[inline]
@@ -48,13 +51,17 @@ impl Reporter {
             *posted = Posted::default();
         }
         let Posted::Owned(memory) = posted else { return };
-        if !reported {
+        let route = self.awaited.as_ref().and_then(|_| Route::of(id));
+        if !reported || route == Some(Route::Nowhere) {
             // A pool's buffer must be back before any later completion can be seen.
             return if !memory.is_pooled() {
                 out.release(mem::take(memory))
             } else {
                 *memory = Memory::None
             };
+        }
+        if let Some(route) = route {
+            return self.complete_future(route, kind, mem::take(memory), result());
         }
         out.push_with(
             Queue::Send,
@@ -86,7 +93,35 @@ impl Reporter {
         cx.complete(|out| self.complete(out, (id, kind, true), &mut posted, || result));
     }
 
+    /// Leaves the wakers and destructors of futures for when the lock is released.
+    #[inline]
+    pub(crate) fn hand_over(&mut self, cx: &mut Context<'_>) {
+        let Some(awaited) = &mut self.awaited else { return };
+        if !awaited.garbage.is_empty() {
+            let garbage = mem::take(&mut awaited.garbage);
+            cx.io.defer(move || drop(garbage));
+        }
+        cx.complete(|out| awaited.wakers.drain(..).for_each(|waker| out.wake(waker)));
+    }
+
     pub(crate) fn trim(&mut self) {
         self.spares = Vec::new();
+        self.awaited.as_deref_mut().map(Awaited::trim);
+    }
+
+    #[inline(never)]
+    fn complete_future(
+        &mut self,
+        route: Route,
+        kind: Kind,
+        mut memory: Memory,
+        result: Result<Outcome>,
+    ) {
+        if kind == Kind::Receive {
+            let len = if let Ok(Outcome::Received(it)) = result { Some(it.len) } else { None };
+            self.has_delivered |= len.is_some();
+            memory.set_len(len.unwrap_or(0) as usize);
+        }
+        self.awaited.get_or_insert_default().complete(route, result, memory);
     }
 }

@@ -4,7 +4,7 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     task::{Wake, Waker},
@@ -15,13 +15,26 @@ use iwarp_engine::{Caller, EventLoop, Shard, Signal, WaiterId};
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    proxy::Proxy,
+};
 
 /// A shard, as one completion queue or listener waits on it.
 pub(crate) struct Waiting {
     pub(crate) shard: Shard,
     is_in_loop: AtomicBool,
     in_loop: Mutex<Option<InLoop>>,
+    /// Started when a task waits on a shard that nothing else would drive.
+    proxy: OnceLock<Proxy>,
+}
+
+/// Who does the I/O while a task waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Driver {
+    /// Another task of the same runtime.
+    Task,
+    Worker,
 }
 
 /// What is registered with the application's mio loop.
@@ -44,7 +57,12 @@ const LOOPS_OF_SHARD: usize = 4;
 
 impl Waiting {
     pub(crate) fn new(shard: Shard) -> Self {
-        Self { shard, is_in_loop: AtomicBool::new(false), in_loop: Mutex::new(None) }
+        Self {
+            shard,
+            is_in_loop: AtomicBool::new(false),
+            in_loop: Mutex::new(None),
+            proxy: OnceLock::new(),
+        }
     }
 
     #[inline(always)]
@@ -83,15 +101,36 @@ impl Waiting {
         Ok(ready().or_else(|| self.shard.wait(signal, timeout, ready)))
     }
 
-    #[cfg(feature = "tokio")]
     pub(crate) async fn wait_async<T>(
         &self,
         signal: &Signal,
-        ready: impl FnMut() -> Option<T>,
+        mut ready: impl FnMut() -> Option<T>,
     ) -> Result<T> {
+        #[cfg(feature = "tokio")]
         tokio::task::coop::consume_budget().await;
         self.prepare()?;
+        if let Some(value) = ready() {
+            return Ok(value);
+        }
+        if !self.shard.has_worker() {
+            self.driver()?;
+        }
         Ok(self.shard.wait_async(signal, ready).await)
+    }
+
+    /// Sees to it that the shard is driven while the calling task waits.
+    #[inline]
+    pub(crate) fn driver(&self) -> Result<Driver> {
+        if let Some(clock) = self.shard.clock() {
+            clock.suspend();
+        } else if !self.shard.is_driven_by_runtime() {
+            if !self.shard.has_worker() && self.proxy.get().is_none() {
+                let proxy = Proxy::start(&self.shard);
+                _ = self.proxy.set(proxy.map_err(|cause| Error::io("starting a worker", cause))?);
+            }
+            return Ok(Driver::Worker);
+        }
+        Ok(Driver::Task)
     }
 
     pub(crate) fn register(

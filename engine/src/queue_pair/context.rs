@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, Weak},
+    task::Waker,
     time::Instant,
 };
 
@@ -61,7 +62,14 @@ pub(super) struct Output<B> {
     /// By [`Queue`].
     pub(super) added: [Added; 2],
     pub(super) count: usize,
-    pub(super) released: Vec<B>,
+    pub(super) released: Vec<Released<B>>,
+}
+
+/// What may run the application's code.
+#[derive(Debug)]
+pub(super) enum Released<B> {
+    Buffer(B),
+    Waker(Waker),
 }
 
 pub(super) type Deferred = Box<dyn FnOnce() + Send>;
@@ -118,7 +126,24 @@ impl<C: Entry, B> Completions<'_, C, B> {
     /// Drops the memory of an operation that has no completion, once no lock is held.
     #[inline]
     pub fn release(&mut self, buffer: B) {
-        self.output.released.push(buffer);
+        self.output.released.push(Released::Buffer(buffer));
+    }
+
+    /// Counts a completion that the front keeps for a task, and wakes that once no lock is held.
+    #[inline]
+    pub fn wake(&mut self, waker: Option<Waker>) {
+        self.output.released.extend(waker.map(Released::Waker));
+        self.output.count += 1;
+    }
+}
+
+impl<B> Released<B> {
+    #[inline]
+    pub(super) fn finish(self) {
+        match self {
+            Self::Buffer(buffer) => drop(buffer),
+            Self::Waker(waker) => waker.wake(),
+        }
     }
 }
 

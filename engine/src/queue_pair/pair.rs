@@ -308,7 +308,7 @@ impl<L: Link> Inner<L> {
         }
         // Before the completions are announced, so that whoever they wake finds a pool's buffers back.
         if let Some(mut released) = released {
-            released.drain(..).for_each(|buffer| contain(|| drop(buffer)));
+            released.drain(..).for_each(|it| contain(|| it.finish()));
             if let Some(mut guarded) =
                 self.guarded.try_lock().filter(|it| it.output.released.is_empty())
             {

@@ -149,6 +149,12 @@ impl Shard {
         Some(EventLoop { shard: Arc::downgrade(&self.0), poller, id: WaiterId::unique() })
     }
 
+    /// Whether it is [shared](Self::shared), and so has a worker thread.
+    #[inline]
+    pub fn has_worker(&self) -> bool {
+        self.0.worker.is_some()
+    }
+
     /// How many event loops are [attached](Self::attach).
     pub fn event_loops(&self) -> usize {
         self.0.lock().event_loops

@@ -4,6 +4,7 @@
 //! needs, and is skipped by name where they are lacking.
 
 pub(crate) mod endings;
+pub(crate) mod futures;
 pub(crate) mod memory;
 pub(crate) mod operations;
 pub(crate) mod queues;
@@ -50,6 +51,14 @@ macro_rules! each_case {
             endings:
                 a_close_delivers_all_that_was_posted a_drop_closes one_half_outlives_the_other
                 an_abort_returns_all_memory a_terminate_reaches_the_peer a_long_message_fails_its_receive;
+            futures:
+                each_task_gets_its_own_result any_executor_will_do a_full_queue_makes_callers_wait
+                a_list_gives_back_each_memory a_confirmed_write_is_in_place atomics_give_what_they_fetched
+                a_dropped_receive_loses_no_message a_dropped_read_keeps_its_sink
+                a_dropped_call_holds_what_it_named a_dropped_call_that_waited_is_never_sent
+                a_failure_ends_every_future a_close_ends_receives_and_calls
+                a_busy_task_lets_others_run
+                a_waker_may_own_its_future;
             styles:
                 blocking polling polling_then_blocking polling_sees_a_close in_a_mio_loop on_tokio;
         }
