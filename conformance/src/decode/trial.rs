@@ -59,7 +59,9 @@ impl Trial {
             .filter(|(chain, first)| self.suffices(chain, first, window, crc, goal))
             .max_by_key(|(chain, first)| {
                 let points = chain.points.min(PROOF);
-                let (has_marker, is_whole) = (first.marker.is_some(), first.crc.is_some());
+                // A marker settles a tie, unless it makes the FPDU run past the end of the stream.
+                let has_marker = first.marker.is_some() && first.extent.end <= window.end();
+                let is_whole = first.crc.is_some();
                 (chain.state != State::Broken, points, first.points, has_marker, is_whole)
             });
         let Some((best, first)) = best else {

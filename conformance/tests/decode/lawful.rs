@@ -39,9 +39,12 @@ fn rare_coincidences() {
         (14066355569176386652, [true, false], Zero, Floats, 44, 64, false, (48742640455714, 3, 3, ALL, NONE, 22)),
         // A marker passes for the message offset of a header that is cut short.
         (7598216142533384664, [false, true], CrcField::Noise, Floats, 251, 295, true, (9798985208854082549, 0, 4, 21, NONE, 3)),
-        // Message offsets pass for markers.
+        // Message offsets and lengths pass for markers.
         (11823174681732285505, [true, false], Zero, Noise, 16, 40, true, (17406970807796356, 21, 7, ALL, 23, 28)),
         (127133844475401269, [true, false], Zero, Zeros, 20, 488, false, (2944589761209, 33, 0, ALL, NONE, NONE)),
+        (17731169468216257081, [false, false], Zero, Noise, 38, 1448, false, (758883625021368714, 4, 0, 935, NONE, NONE)),
+        // Without its marker, an FPDU would end just where a hole starts.
+        (3021958682443860948, [false, true], CrcField::Noise, Zeros, 35, 26, false, (12790542423534121672, 13, 1, 325, 5, 29)),
     ];
     for (seed, markers, crc, payload, longest, mss, is_aligned, cuts) in cases {
         let traffic = Traffic { seed, markers, crc, payload, longest, mss, is_aligned };
