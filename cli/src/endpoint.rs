@@ -9,9 +9,12 @@ use std::{
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::ValueEnum;
-use iwarp::{Config, Listener, Nudge, Revision, RtrSet, Tap, policy};
+use iwarp::{Config, Listener, Nudge, Tap};
 
-use crate::address::{self, Address};
+use crate::{
+    address::{self, Address},
+    startup::{CONNECTION, Startup},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Endpoint {
@@ -34,21 +37,8 @@ pub(crate) struct Endpoint {
     /// Let `--backend auto` choose a software device, such as siw
     #[arg(long, help_heading = CONNECTION)]
     software_devices: bool,
-    /// Ask the peer for MPA markers
-    #[arg(long, help_heading = CONNECTION)]
-    markers: bool,
-    /// Do not ask for CRCs. They are still on if the peer asks
-    #[arg(long, help_heading = CONNECTION)]
-    no_crc: bool,
-    /// The MPA revision to send, and the highest to accept
-    #[arg(long, value_name = "1|2", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=2), help_heading = CONNECTION)]
-    mpa_rev: u8,
-    /// What becomes of the rule that a responder must not send first
-    #[arg(long, value_enum, default_value_t = Policy::Tolerant, help_heading = CONNECTION)]
-    policy: Policy,
-    /// The ready-to-receive message that a client offers
-    #[arg(long, value_enum, default_value_t = Rtr::Read, help_heading = CONNECTION)]
-    rtr: Rtr,
+    #[command(flatten)]
+    startup: Startup,
     /// Send no empty Writes to a server that stays silent after startup
     #[arg(long, help_heading = CONNECTION)]
     no_nudge: bool,
@@ -66,27 +56,6 @@ enum Backend {
     /// An iWARP device, siw included
     Rnic,
 }
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Policy {
-    /// Hold our sends, and fail a peer that sends early
-    Strict,
-    /// Hold our sends, and accept the peer's
-    Tolerant,
-    /// Send with the Reply
-    Early,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Rtr {
-    None,
-    /// Never to siw, which lacks it: the failure crashes Linux 6.12
-    Send,
-    Write,
-    Read,
-}
-
-const CONNECTION: &str = "Connection";
 
 impl Endpoint {
     /// Calls `run` with the settings of the end that was asked for, and sees the capture through.
@@ -137,21 +106,8 @@ impl Endpoint {
                 Backend::Rnic => iwarp::Backend::Rnic,
             })
             .software_devices(self.software_devices)
-            .markers(self.markers)
-            .crc(!self.no_crc)
-            .revision(if self.mpa_rev == 1 { Revision::One } else { Revision::Two })
-            .nudge(if self.no_nudge { Nudge::OFF } else { Nudge::default() })
-            .rtr(match self.rtr {
-                Rtr::None => RtrSet::empty(),
-                Rtr::Send => RtrSet::SEND,
-                Rtr::Write => RtrSet::WRITE,
-                Rtr::Read => RtrSet::READ,
-            });
-        match self.policy {
-            Policy::Strict => config.policy(policy::Strict),
-            Policy::Tolerant => config.policy(policy::Tolerant),
-            Policy::Early => config.policy(policy::Early),
-        }
+            .nudge(if self.no_nudge { Nudge::OFF } else { Nudge::default() });
+        self.startup.apply(config)
     }
 }
 

@@ -8,6 +8,8 @@ mod endpoint;
 mod interrupt;
 mod perf;
 mod ping;
+mod run;
+mod startup;
 
 use std::{
     io::{self, ErrorKind, Write},
@@ -32,6 +34,8 @@ struct Arguments {
 enum Command {
     Ping(ping::Arguments),
     Perf(perf::Arguments),
+    Run(run::Arguments),
+    Env(run::EnvArguments),
     Devices(devices::Arguments),
     Decode(decode::Arguments),
     Conform(conform::Arguments),
@@ -47,6 +51,7 @@ const EXAMPLES: &str = "\
 Examples:
   iwarp ping                       Both ends on loopback
   iwarp perf --op write --size 1M  Throughput on loopback
+  iwarp run -- ibv_devinfo         Any RDMA program, on a software device
   iwarp ping --help                The options of one command";
 
 fn main() -> ExitCode {
@@ -63,6 +68,8 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Ping(arguments) => ping::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Env(arguments) => run::env(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),
         Command::Conform(arguments) => conform::run(&arguments),

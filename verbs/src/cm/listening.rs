@@ -1,0 +1,89 @@
+//! Turning clients into connection requests, one at a time.
+//!
+//! The next is offered when the program has taken the last. So the rest wait in the engine and in the
+//! kernel, which bound them.
+
+use std::{
+    sync::{Arc, Mutex},
+    task::{Wake, Waker},
+};
+
+use iwarp_engine::{Error, Listener, Shard, Signal, WaiterId};
+use iwarp_verbs_sys::RDMA_CM_EVENT_CONNECT_REQUEST;
+use nix::{Result, errno::Errno};
+use socket2::Socket;
+
+use super::{
+    address::errno,
+    event::{Event, Mailbox, Parameters},
+};
+use crate::{events::lock, settings::Settings};
+
+/// Listens until it is dropped.
+pub(super) struct Listening(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    mailbox: Arc<Mailbox>,
+    on_request: Arc<Signal>,
+    waiter: WaiterId,
+}
+
+struct State {
+    listeners: Vec<Listener>,
+    /// A request is in the channel.
+    offered: bool,
+}
+
+impl Listening {
+    pub(super) fn start(sockets: Vec<Socket>, mailbox: Arc<Mailbox>) -> Result<Self> {
+        let (shard, config) =
+            (Shard::shared().map_err(|it| errno(&it))?, Settings::get()?.config());
+        let on_request = Arc::new(Signal::default());
+        let listen = |socket| match Listener::adopt(&shard, socket, &config, on_request.clone()) {
+            Ok(listener) => Ok(listener),
+            Err(Error::Io { cause, .. }) => Err(errno(&cause)),
+            Err(_) => Err(Errno::EIO),
+        };
+        let listeners = sockets.into_iter().map(listen).collect::<Result<_>>()?;
+        let state = Mutex::new(State { listeners, offered: false });
+        let shared = Arc::new(Shared { state, mailbox, on_request, waiter: WaiterId::unique() });
+        shared.wake_by_ref();
+        Ok(Self(shared))
+    }
+
+    /// Notes that the program has taken the request that was offered.
+    pub(super) fn offer_next(&self) {
+        lock(&self.0.state).offered = false;
+        self.0.wake_by_ref();
+    }
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        let mut state = lock(&self.state);
+        if state.offered || state.listeners.is_empty() {
+            return;
+        }
+        self.on_request.register(self.waiter, &Waker::from(self.clone()));
+        // Each family has its turn.
+        state.listeners.rotate_left(1);
+        if let Some(request) = state.listeners.iter().find_map(Listener::pop) {
+            state.offered = true;
+            let (parameters, request) = (Parameters::answering(request.frame()), Some(request));
+            self.mailbox.post(Event {
+                parameters,
+                request,
+                ..Event::new(RDMA_CM_EVENT_CONNECT_REQUEST)
+            });
+        }
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let listeners = std::mem::take(&mut lock(&self.0.state).listeners);
+        self.0.on_request.unregister(self.0.waiter);
+        drop(listeners);
+    }
+}

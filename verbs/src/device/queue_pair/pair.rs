@@ -1,0 +1,224 @@
+//! A queue pair's life: its creation, its changes of state, its connection and its end.
+
+use std::{ffi::c_uint, sync::Arc};
+
+use iwarp_engine::{self as engine, Locked, Origin, Queues, Shard, Step};
+use iwarp_rdmap::{self as rdmap, AfterReply, mpa::policy::Peer};
+use iwarp_verbs_sys::*;
+use nix::{Result, errno::Errno};
+
+use super::{
+    link::{Cx, Link, Observer, Setup},
+    post::Poster,
+    state::{State, record},
+};
+use crate::{
+    device::{
+        async_events::AsyncEvents,
+        attributes::{MAX_INLINE, MAX_SGE, MAX_WR, PORT, ensure},
+        buffer::RegionId,
+        completion_queue::CompletionQueue,
+        domain::{Domain, Holder},
+        receive_queue::SharedReceiveQueue,
+    },
+    settings::Settings,
+};
+
+pub(crate) struct QueuePair {
+    pub(crate) setup: Arc<Setup>,
+    pub(super) pair: engine::QueuePair<Link>,
+}
+
+/// What the program makes a queue pair from.
+pub(crate) struct Resources {
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) send_cq: Arc<CompletionQueue>,
+    pub(crate) receive_cq: Arc<CompletionQueue>,
+    pub(crate) shared: Option<Arc<SharedReceiveQueue>>,
+    pub(crate) async_events: AsyncEvents,
+    pub(crate) cap: ibv_qp_cap,
+    pub(crate) signal_all: bool,
+}
+
+/// This end's part in MPA startup.
+pub(crate) struct Opening<'a> {
+    pub(crate) private_data: &'a [u8],
+    pub(crate) ird: u8,
+    pub(crate) ord: u8,
+    pub(crate) observer: Arc<dyn Observer>,
+}
+
+impl QueuePair {
+    pub(super) fn new(number: u32, resources: Resources) -> Result<Arc<Self>> {
+        let Resources { domain, send_cq, receive_cq, shared, async_events, cap, signal_all } =
+            resources;
+        let cap = grant_capacities(cap, shared.is_some())?;
+        // Queue pairs that complete to one queue share a shard, so that one poll drives them all.
+        let shard = match receive_cq.shard().or(send_cq.shard()) {
+            Some(shard) => shard.clone(),
+            None => {
+                Shard::shared().map_err(|error| Errno::try_from(error).unwrap_or(Errno::EIO))?
+            }
+        };
+        send_cq.add_shard(&shard);
+        receive_cq.add_shard(&shard);
+        let queues = Queues { send: send_cq.entries.clone(), receive: receive_cq.entries.clone() };
+        let setup =
+            Setup { number, cap, signal_all, async_events, domain, send_cq, receive_cq, shared };
+        let setup = Arc::new(setup);
+        let link = Link::new(setup.clone(), &Settings::get()?.config());
+        let this = Arc::new(Self { setup, pair: engine::QueuePair::new(&shard, queues, link) });
+
+        let Setup { domain, shared, .. } = &*this.setup;
+        let other = shared.as_ref().map(|it| &it.domain).filter(|it| !Arc::ptr_eq(it, domain));
+        other.into_iter().chain([domain]).for_each(|it| it.add_holder(Arc::downgrade(&this) as _));
+        this.lock()?.change(attach_shared_queue);
+        Ok(this)
+    }
+
+    #[inline(always)]
+    pub(crate) fn poster(&self) -> Result<Poster<'_>> {
+        self.lock().map(Poster::new)
+    }
+
+    pub(crate) fn query(&self) -> Result<ibv_qp_attr> {
+        let link = self.lock()?;
+        let (state, cap) = (link.state as c_uint, self.setup.cap);
+        let mut found =
+            ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, ..link.attributes };
+        found.port_num = PORT;
+        if let Some(agreed) = link.tcp.stream().negotiated() {
+            let narrow = |limit: u16| limit.try_into().unwrap_or(u8::MAX);
+            (found.max_dest_rd_atomic, found.max_rd_atomic) =
+                (narrow(agreed.ird), narrow(agreed.ord));
+        }
+        Ok(found)
+    }
+
+    /// Gives the new state.
+    pub(crate) fn modify(&self, wanted: &ibv_qp_attr, mask: c_uint) -> Result<State> {
+        let mut link = self.lock()?;
+        let next = link.state.transition(wanted, mask)?;
+        match next {
+            State::Reset => self.reset(&mut link)?,
+            State::Error => link.change(Link::abandon),
+            _ => link.state = next,
+        }
+        record(&mut link.attributes, wanted, mask);
+        Ok(next)
+    }
+
+    /// Starts as the initiator. A failure from here on goes to the observer.
+    pub(crate) fn connect(
+        &self,
+        origin: Origin,
+        opening: Opening<'_>,
+        after: AfterReply,
+    ) -> Result<()> {
+        self.start(origin, Step::Connect(opening.private_data, after), opening)
+    }
+
+    /// Starts as the responder.
+    pub(crate) fn accept(&self, request: engine::Request, opening: Opening<'_>) -> Result<()> {
+        let initiator = Peer { address: request.peer_addr(), frame: request.frame() };
+        let first = Settings::get()?.config().protocol.policy.responder(initiator);
+        self.start(Origin::Respond(request), Step::Accept(opening.private_data, first), opening)
+    }
+
+    /// Whether it can be given a connection.
+    pub(crate) fn is_unconnected(&self) -> bool {
+        self.lock().is_ok_and(|link| link.state != State::Error && link.tcp.peer_addr().is_none())
+    }
+
+    /// Lets an initiator that paused after the Reply go on.
+    pub(crate) fn confirm(&self) -> Result<()> {
+        let confirmed = self.lock()?.change(|link, cx| link.tcp.start(Step::Confirm, &mut cx.io));
+        confirmed.map_err(|_| Errno::EINVAL)
+    }
+
+    /// Closes the connection, behind the work that is posted.
+    pub(crate) fn disconnect(&self) -> Result<()> {
+        let mut link = self.lock()?;
+        link.disconnect();
+        link.flush();
+        Ok(())
+    }
+
+    /// Closes the connection now, and flushes the work.
+    pub(crate) fn abandon(&self) {
+        _ = self.lock().map(|mut link| link.change(Link::abandon));
+    }
+
+    /// Abandons it, and has the program hear no more of its work.
+    pub(super) fn discard(&self) {
+        _ = self.lock().map(|mut link| self.discard_locked(&mut link));
+    }
+
+    fn discard_locked(&self, link: &mut Locked<'_, Link>) {
+        link.discarded = true;
+        link.change(Link::abandon);
+        self.setup.send_cq.purge(self.setup.number);
+        self.setup.receive_cq.purge(self.setup.number);
+    }
+
+    fn reset(&self, link: &mut Locked<'_, Link>) -> Result<()> {
+        let fresh = Link::new(self.setup.clone(), &Settings::get()?.config());
+        self.discard_locked(link);
+        // The new link takes the old one's place in the shard, so that cannot wait for the peer's FIN.
+        link.change(|link, _| link.tcp.stream_mut().handle_transport_error());
+        link.change(|link, cx| {
+            *link = fresh;
+            attach_shared_queue(link, cx);
+        });
+        Ok(())
+    }
+
+    fn start(&self, origin: Origin, step: Step<'_>, opening: Opening<'_>) -> Result<()> {
+        self.lock()?.change(|link, cx| {
+            link.tcp.attach(origin, &mut cx.io).map_err(|_| Errno::EINVAL)?;
+            link.observer = Some(opening.observer);
+            link.tcp.stream_mut().set_read_limits(opening.ird.into(), opening.ord.into());
+            let started = link.tcp.start(step, &mut cx.io);
+            if started.is_err() && link.tcp.stream().state() == rdmap::State::Idle {
+                link.observer = None;
+                return Err(Errno::EINVAL);
+            }
+            Ok(())
+        })
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> Result<Locked<'_, Link>> {
+        self.pair.lock().ok_or(Errno::EBADF)
+    }
+}
+
+impl Holder for QueuePair {
+    fn forget(&self, region: RegionId) {
+        _ = self.lock().map(|mut link| link.change(|link, _| link.forget(region)));
+    }
+}
+
+fn attach_shared_queue(link: &mut Link, cx: &mut Cx<'_>) {
+    if let Some(shared) = &link.setup.shared {
+        link.tcp.set_receive_source(shared.source(cx.io.queue_pair()));
+    }
+}
+
+/// What a queue pair gets for `wanted`. Depths are rounded up, as cards round theirs.
+fn grant_capacities(mut wanted: ibv_qp_cap, shared: bool) -> Result<ibv_qp_cap> {
+    if shared {
+        (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
+    }
+    let ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
+        wanted;
+    ensure(max_send_wr.max(max_recv_wr) <= MAX_WR && max_send_sge.max(max_recv_sge) <= MAX_SGE)?;
+    ensure(max_inline_data <= MAX_INLINE)?;
+    Ok(ibv_qp_cap {
+        max_send_wr: max_send_wr.next_power_of_two(),
+        max_recv_wr: if shared { 0 } else { max_recv_wr.next_power_of_two() },
+        max_send_sge: max_send_sge.max(1),
+        max_recv_sge: if shared { 0 } else { max_recv_sge.max(1) },
+        max_inline_data: MAX_INLINE,
+    })
+}

@@ -1,0 +1,104 @@
+//! This process's queue pairs, by number, and the connections that have outlived theirs.
+
+use std::{
+    collections::hash_map::Entry,
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
+
+use iwarp_engine::{self as engine, PerProcess};
+use nix::Result;
+use rustc_hash::FxHashMap;
+
+use super::{
+    link::Link,
+    pair::{QueuePair, Resources},
+};
+use crate::{device::async_events::AsyncQueue, events::lock};
+
+#[derive(Default)]
+struct Registry {
+    /// A number that is taken has no queue pair while that is being made.
+    live: FxHashMap<u32, Option<Arc<QueuePair>>>,
+    /// Some of these have yet to finish closing.
+    destroyed: Vec<engine::QueuePair<Link>>,
+    last_number: u32,
+}
+
+/// At exit, how long peers that have all our bytes are given to read them and close.
+const PARTING: Duration = Duration::from_secs(1);
+
+impl QueuePair {
+    pub(crate) fn create(resources: Resources) -> Result<Arc<Self>> {
+        let number = registry().take_number();
+        let created = Self::new(number, resources);
+        match &created {
+            Ok(pair) => registry().live.insert(number, Some(pair.clone())),
+            Err(_) => registry().live.remove(&number),
+        };
+        created
+    }
+
+    /// Ends it. Its connection goes on delivering what has completed.
+    pub(crate) fn destroy(&self) {
+        self.discard();
+        let mut registry = registry();
+        if registry.live.remove(&self.setup.number).is_some() {
+            // Looking only when the list has doubled keeps the cost of each call constant.
+            if registry.destroyed.len() == registry.destroyed.capacity() {
+                registry.destroyed.retain(|pair| !is_finished(pair));
+            }
+            registry.destroyed.extend((!is_finished(&self.pair)).then(|| self.pair.clone()));
+        }
+    }
+}
+
+pub(crate) fn find(number: u32) -> Option<Arc<QueuePair>> {
+    registry().live.get(&number)?.clone()
+}
+
+/// Destroys those of the context that has this queue of events.
+pub(crate) fn destroy_all_in(context: &Arc<AsyncQueue>) {
+    live().iter().filter(|it| it.setup.async_events.go_to(context)).for_each(|it| it.destroy());
+}
+
+/// Closes every connection, and waits until that cannot lose completed work. The kernel would reset
+/// a connection with unread input at exit, and drop what it had yet to send.
+pub(crate) fn close_all() {
+    live().iter().for_each(|pair| pair.destroy());
+    let (closing, start) = (registry().destroyed.clone(), Instant::now());
+    for pair in closing {
+        let has_bytes = || pair.lock().is_some_and(|it| it.tcp.is_delivering());
+        // The connection's own deadline ends the wait for a peer that takes nothing.
+        while !is_finished(&pair) && (start.elapsed() < PARTING || has_bytes()) {
+            let finished = || is_finished(&pair).then_some(());
+            pair.shard().wait(pair.on_change(), Some(PARTING / 10), finished);
+        }
+    }
+}
+
+impl Registry {
+    /// Numbers have 24 bits, of which 0 and 1 are special, and come round again as late as they can.
+    fn take_number(&mut self) -> u32 {
+        loop {
+            self.last_number = ((self.last_number + 1) % (1 << 24)).max(2);
+            if let Entry::Vacant(entry) = self.live.entry(self.last_number) {
+                entry.insert(None);
+                return self.last_number;
+            }
+        }
+    }
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
+    lock(REGISTRY.get())
+}
+
+fn live() -> Vec<Arc<QueuePair>> {
+    registry().live.values().flatten().cloned().collect()
+}
+
+fn is_finished(pair: &engine::QueuePair<Link>) -> bool {
+    pair.lock().is_none_or(|link| link.status().finished)
+}

@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+
+pub mod variables;
+
+mod abi;
+mod cm;
+mod device;
+mod events;
+mod exit;
+mod report;
+mod settings;
+mod stats;
