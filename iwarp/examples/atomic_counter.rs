@@ -3,15 +3,15 @@
 use std::{net::SocketAddr, thread};
 
 use iwarp::{
-    Access, Atomic, Buffer, CompletionQueue, Config, Connection, Listener, Outcome, RemoteBuffer,
-    Result, SharedRegion, Work,
+    Access, Atomic, Buffer, CompletionQueue, Config, Connection, Listener, Needs, Outcome,
+    RemoteBuffer, Result, SharedRegion, Work,
 };
 
 const CLIENTS: u64 = 4;
 const TICKETS_EACH: u64 = 250;
 
 fn main() -> Result<()> {
-    let listener = Listener::bind("127.0.0.1:0", &Config::default())?;
+    let listener = Listener::bind("127.0.0.1:0", &config())?;
     let address = listener.local_addr();
     let server = thread::spawn(move || serve(&listener));
     let clients: Vec<_> = (0..CLIENTS).map(|_| thread::spawn(move || draw(address))).collect();
@@ -26,6 +26,11 @@ fn main() -> Result<()> {
     assert!(tickets.into_iter().eq(0..count));
     println!("{CLIENTS} clients drew {count} tickets, no two the same");
     Ok(())
+}
+
+/// Keeps the connections off any card that lacks atomics.
+fn config() -> Config {
+    Config::default().needs(Needs::ATOMICS)
 }
 
 /// Gives the counter's value once all clients have left.
@@ -49,7 +54,7 @@ fn serve(listener: &Listener) -> Result<u64> {
 
 fn draw(server: SocketAddr) -> Result<Vec<u64>> {
     let queue = CompletionQueue::new()?;
-    let connection = Connection::connect(server, &queue, &Config::default())?;
+    let connection = Connection::connect(server, &queue, &config())?;
     let counter = RemoteBuffer::from_bytes(&connection.peer_private_data())?;
     // Those beyond ORD wait their turn in the send queue.
     let add = |id| Work::atomic(id, counter, Atomic::fetch_add(1));

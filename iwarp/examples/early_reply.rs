@@ -7,7 +7,7 @@
 use std::{net::SocketAddr, thread};
 
 use iwarp::{
-    Buffer, CompletionQueue, Config, Incoming, Listener, Outgoing, Result,
+    Buffer, CompletionQueue, Config, Incoming, Listener, Needs, Outgoing, Result,
     policy::{FirstSend, Peer, StartupPolicy},
 };
 
@@ -50,7 +50,7 @@ fn answer(incoming: Incoming) -> Result<()> {
 /// Gives the answer, and whether it came before this end had sent an FPDU.
 fn ask(server: SocketAddr, flags: u8, question: &[u8]) -> Result<(Buffer, bool)> {
     let queue = CompletionQueue::new()?;
-    let outgoing = Outgoing::new(server, &queue, &Config::default())?;
+    let outgoing = Outgoing::new(server, &queue, &Config::default().needs(Needs::EARLY_FPDUS))?;
     outgoing.receive(0, Buffer::zeroed(512))?;
     let connection = outgoing.connect(&[&[flags], question].concat())?;
     let answer = queue.wait(None)?.into_buffer()?;

@@ -8,7 +8,7 @@ use iwarp_engine::{
     },
 };
 
-use crate::{backend::Backend, receive_queue::ReceiveQueue};
+use crate::{backend::Backend, needs::Needs, receive_queue::ReceiveQueue};
 
 /// The settings of a connection, or of all those that a listener accepts.
 ///
@@ -24,12 +24,15 @@ use crate::{backend::Backend, receive_queue::ReceiveQueue};
 pub struct Config {
     pub(crate) backend: Backend,
     pub(crate) software_devices: bool,
+    pub(crate) needs: Needs,
     pub(crate) engine: engine::Config,
     pub(crate) receive_queue: Option<ReceiveQueue>,
 }
 
 impl Config {
     /// Which implementation to use. Default: [`Backend::Auto`].
+    ///
+    /// With `IWARP_BACKEND=tcp` in the environment, `Auto` uses TCP and [`Backend::Rnic`] fails.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.backend = backend;
         self
@@ -38,6 +41,19 @@ impl Config {
     /// Whether [`Backend::Auto`] may choose a software device, such as Linux siw. Default: no.
     pub fn software_devices(mut self, allow: bool) -> Self {
         self.software_devices = allow;
+        self
+    }
+
+    /// What the program cannot do without. [`Backend::Auto`] takes no device that lacks any of it, and
+    /// [`Backend::Rnic`] fails at once on one. Default: nothing.
+    ///
+    /// ```
+    /// use iwarp::{Config, Needs};
+    ///
+    /// let config = Config::default().needs(Needs::ATOMICS | Needs::HALF_CLOSE);
+    /// ```
+    pub fn needs(mut self, needs: Needs) -> Self {
+        self.needs = needs;
         self
     }
 

@@ -1,4 +1,9 @@
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use iwarp_engine::{
@@ -20,6 +25,7 @@ use crate::{
     handle::Handle,
     link::{Carrier, Link, Milestone},
     memory::{Exposable, Memory, Payload, PostError, Posted, RemoteBuffer, Sink},
+    offload::Offloaded,
     queue::CompletionQueue,
     report::Context,
     work::Work,
@@ -40,6 +46,8 @@ pub struct Connection {
     handle: Handle,
     id: ConnectionId,
     reason: Reason,
+    /// What takes its place once the connection has moved to TCP.
+    moved: OnceLock<Box<Reason>>,
     /// What a forked child is told.
     first_peer: SocketAddr,
     /// Counts those who [share](Self::share) the connection. Absent only in the drop.
@@ -195,7 +203,8 @@ impl Connection {
         self.id
     }
 
-    /// Which back end carries the connection: never [`Backend::Auto`].
+    /// Which back end carries the connection: never [`Backend::Auto`]. Until the Reply is in, one that
+    /// `Auto` has offloaded may yet move to TCP.
     pub fn backend(&self) -> Backend {
         match self.inspect(Link::is_offloaded) {
             true => Backend::Rnic,
@@ -205,7 +214,8 @@ impl Connection {
 
     /// Why it is that one.
     pub fn backend_reason(&self) -> &Reason {
-        &self.reason
+        self.inspect(|link| link.moved.clone())
+            .map_or(&self.reason, |it| self.moved.get_or_init(|| it))
     }
 
     /// What that back end can do.
@@ -299,6 +309,7 @@ impl Connection {
             handle,
             id,
             reason: Reason::Configured,
+            moved: OnceLock::new(),
             first_peer,
             owners: Some(Arc::default()),
         };
@@ -325,7 +336,7 @@ impl Connection {
     pub(crate) fn share(&self) -> Self {
         let (handle, reason, owners) =
             (self.handle.clone(), self.reason.clone(), self.owners.clone());
-        Self { handle, reason, owners, ..*self }
+        Self { handle, reason, owners, moved: OnceLock::new(), ..*self }
     }
 
     #[inline(always)]
@@ -338,15 +349,15 @@ impl Connection {
         self
     }
 
-    /// Moves an idle, offloaded connection to TCP, with all that was posted to it and exposed on it.
-    pub(crate) fn move_to_tcp(&self, origin: Origin, config: &Config) -> Result<()> {
-        let mut tcp = tcp_link(self.handle.queue(), config)?;
-        self.handle
-            .change(|link, cx| {
-                tcp.attach(origin, &mut cx.io)?;
-                Ok::<_, Error>(link.move_to(tcp, cx))
-            })?
-            .map(drop)
+    pub(crate) fn offloaded(
+        link: Offloaded,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::new(queue, Carrier::Rnic(Box::new(link)), config, |carrier, cx| match carrier {
+            Carrier::Rnic(link) => link.attach(&cx.io),
+            Carrier::Tcp(_) => Ok(()),
+        })
     }
 
     /// Whether a receive has taken a message.

@@ -8,6 +8,8 @@ use iwarp_engine::{
     },
 };
 
+use crate::needs::Needs;
+
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -70,7 +72,7 @@ pub enum Error {
     #[error("cannot offload: {0}")]
     NoOffload(Reason),
     /// The connection's device lacks this. See [`Capabilities`](crate::Capabilities).
-    #[error("the device does not support {0}: use the TCP back end")]
+    #[error("the device does not support {0}: name it in `Config::needs`, or use the TCP back end")]
     Unsupported(&'static str),
     /// An RDMA device or its libraries failed.
     #[error("{0}")]
@@ -108,6 +110,12 @@ pub enum Reason {
     /// The route is on this iWARP device.
     #[error("the route is on the iWARP device {0}")]
     Route(Arc<str>),
+    /// `IWARP_BACKEND=tcp` is in the environment.
+    #[error("the environment has IWARP_BACKEND=tcp")]
+    Environment,
+    /// This crate was built without its `rnic` feature.
+    #[error("the iwarp crate was built without its `rnic` feature")]
+    NotBuilt,
     /// The host has no iWARP device.
     #[error("this host has no iWARP device: load the card's RDMA driver, and see `rdma link`")]
     NoDevice,
@@ -124,6 +132,13 @@ pub enum Reason {
     /// [`Config::software_devices`](crate::Config::software_devices) is off.
     #[error("{0} is a software device, and those are not allowed")]
     Software(Arc<str>),
+    /// The route is on this device, whose driver is none of cxgb4, irdma and siw.
+    /// [`Backend::Rnic`](crate::Backend::Rnic) takes it all the same.
+    #[error("the driver of {0} is not one that is known to speak standard iWARP")]
+    UnknownDriver(Arc<str>),
+    /// The device lacks these, which [`Config::needs`](crate::Config::needs) names.
+    #[error("the device lacks what `Config::needs` names: {}", .0.iter_names().map(|it| it.0).collect::<Vec<_>>().join(", "))]
+    Lacks(Needs),
     /// A device cannot honour this setting.
     #[error("the device cannot honour {0}")]
     Setting(&'static str),
@@ -205,7 +220,10 @@ impl Reason {
 
 impl From<Error> for Reason {
     fn from(error: Error) -> Self {
-        Self::Failed(Arc::new(error))
+        match error {
+            Error::NoOffload(reason) => reason,
+            error => Self::Failed(Arc::new(error)),
+        }
     }
 }
 

@@ -119,7 +119,7 @@ impl<M> Exposed<M> {
         match self.connection.keys().filter(|_| !*self.watched.get_mut()) {
             Some(keys) => keys.revoke(self.remote.stag),
             // That fails only in a forked child, where no thread serves the peer.
-            None => _ = self.connection.change(|link, _| link.revoke(self.remote.stag)),
+            None => _ = self.connection.change(|link, cx| link.revoke(self.remote.stag, cx)),
         }
         self.memory.take()
     }

@@ -93,9 +93,9 @@ impl Handle {
             .await?
     }
 
-    /// In a forked child, closes its copy of the socket. A device's objects are the parent's to destroy.
+    /// In a forked child, closes its copies of the descriptors.
     pub(crate) fn disown(&self) {
-        self.0.pair.disown(|link| !link.is_offloaded());
+        self.0.pair.disown(|_| true);
     }
 
     fn reached(&self, milestone: Milestone) -> Option<Result<()>> {

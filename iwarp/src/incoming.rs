@@ -17,11 +17,11 @@ use iwarp_engine::{
 use crate::{
     address::not_adopted,
     backend::{Backend, Capabilities},
+    choice,
     config::Config,
     connection::Connection,
     error::{Error, Reason, Result},
     queue::CompletionQueue,
-    rnic,
 };
 
 /// A Request that awaits the application's answer. Dropping it rejects it.
@@ -36,7 +36,7 @@ pub struct Incoming {
 #[derive(Debug)]
 enum Request {
     Tcp(engine::Request),
-    Rnic(Box<rnic::Request>),
+    Rnic(choice::Request),
 }
 
 /// A connection whose Reply has not been sent.
@@ -68,7 +68,7 @@ impl Incoming {
     pub fn peer_addr(&self) -> SocketAddr {
         match &self.request {
             Request::Tcp(request) => request.peer_addr(),
-            Request::Rnic(request) => request.peer,
+            Request::Rnic(request) => request.peer_addr(),
         }
     }
 
@@ -76,7 +76,7 @@ impl Incoming {
     pub fn request(&self) -> &Frame {
         match &self.request {
             Request::Tcp(request) => request.frame(),
-            Request::Rnic(request) => &request.frame,
+            Request::Rnic(request) => request.frame(),
         }
     }
 
@@ -129,7 +129,9 @@ impl Incoming {
                 self.config.backend.fall_back(Reason::STREAM_IN_USE)?;
                 Connection::over_tcp(Origin::Respond(request), queue, &self.config)?
             }
-            Request::Rnic(request) => request.open(queue, &self.config)?,
+            Request::Rnic(request) => {
+                Connection::offloaded(request.open(queue, &self.config)?, queue, &self.config)?
+            }
         };
         Ok(Accepting {
             connection: connection.because(self.reason),
@@ -171,8 +173,8 @@ impl Incoming {
         }
     }
 
-    pub(crate) fn offloaded(request: rnic::Request, config: &Config, reason: Reason) -> Self {
-        Self { request: Request::Rnic(Box::new(request)), config: config.clone(), reason }
+    pub(crate) fn offloaded(request: choice::Request, config: &Config, reason: Reason) -> Self {
+        Self { request: Request::Rnic(request), config: config.clone(), reason }
     }
 
     pub(crate) fn because(mut self, reason: Reason) -> Self {

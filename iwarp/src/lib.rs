@@ -4,9 +4,11 @@ mod address;
 mod awaited;
 mod backend;
 mod backlog;
+mod choice;
 mod completion;
 mod config;
 mod connection;
+mod device;
 mod error;
 mod exposed;
 mod futures;
@@ -16,13 +18,18 @@ mod incoming;
 mod keys;
 mod link;
 mod listener;
+#[cfg_attr(
+    not(feature = "rnic"),
+    expect(dead_code, unused_imports, reason = "only a device registers memory")
+)]
 mod memory;
+mod needs;
+mod offload;
 mod outgoing;
 mod proxy;
 mod queue;
 mod receive_queue;
 mod report;
-mod rnic;
 pub mod sim;
 #[cfg(feature = "pcap")]
 mod tap;
@@ -30,9 +37,11 @@ mod waiting;
 mod work;
 
 pub use backend::{Backend, Capabilities};
+pub use choice::devices;
 pub use completion::{Completion, ConnectionId, Event, Outcome};
 pub use config::Config;
 pub use connection::Connection;
+pub use device::{Device, DeviceKind, Limits};
 pub use error::{Blame, Error, Reason, Result};
 pub use exposed::Exposed;
 pub use futures::{AsyncConnection, Holding, Operation};
@@ -52,10 +61,10 @@ pub use memory::{
     Arena, Buffer, Exposable, Memory, Payload, Pool, PostError, RemoteBuffer, SharedBuffer,
     SharedRegion, Sink,
 };
+pub use needs::Needs;
 pub use outgoing::{Outgoing, Replied};
 pub use queue::CompletionQueue;
 pub use receive_queue::ReceiveQueue;
-pub use rnic::{Device, DeviceKind, Limits, devices};
 #[cfg(feature = "pcap")]
 pub use tap::Tap;
 pub use work::Work;

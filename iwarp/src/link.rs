@@ -24,18 +24,20 @@ use crate::{
     backend::Capabilities,
     backlog::{self, Backlog, WorkQueues},
     completion::{Completion, ConnectionId, Event, Outcome},
-    error::{Error, Result},
+    error::{Error, Reason, Result},
     keys::Keys,
     memory::{Memory, PostError, Posted, Range, RemoteBuffer},
+    offload::Offloaded,
     report::{Context, Reporter},
-    rnic::{self, RnicLink},
 };
 
 pub(crate) struct Link {
     pub(crate) carrier: Carrier,
     pub(crate) reporter: Reporter,
-    /// The application's form of the TCP back end's error.
+    /// The application's form of the back end's error.
     error: Option<Error>,
+    /// Why it left its device for TCP, if it did.
+    pub(crate) moved: Option<Box<Reason>>,
     state: State,
     /// The peer closed without ever releasing this responder.
     unreleased: bool,
@@ -50,7 +52,7 @@ pub(crate) struct Link {
 #[expect(clippy::large_enum_variant, reason = "the common case is spared a pointer")]
 pub(crate) enum Carrier {
     Tcp(TcpLink<Posted>),
-    Rnic(Box<RnicLink>),
+    Rnic(Box<Offloaded>),
 }
 
 /// A point in a connection's life that can be waited for.
@@ -67,7 +69,10 @@ macro_rules! either {
     ($carrier:expr, $link:ident => $tcp:expr, $rnic:expr) => {
         match $carrier {
             Carrier::Tcp($link) => $tcp,
+            #[cfg(feature = "rnic")]
             Carrier::Rnic($link) => $rnic,
+            #[cfg(not(feature = "rnic"))]
+            Carrier::Rnic(absent) => match **absent {},
         }
     };
 }
@@ -84,6 +89,7 @@ impl Link {
             carrier,
             reporter,
             error: None,
+            moved: None,
             state: State::Idle,
             unreleased: false,
             watches,
@@ -95,17 +101,17 @@ impl Link {
 
     pub(crate) fn start(&mut self, step: Step<'_>, cx: &mut Context<'_>) -> Result<()> {
         either!(&mut self.carrier, link => Ok(link.start(step, &mut cx.io)?),
-            link.start(step, &mut rnic::Context::new(cx, &mut self.reporter)))
+            link.start(step, &mut cx.io).and_then(|()| self.fall_back(cx)))
     }
 
     #[inline(always)]
     pub(crate) fn post(&mut self, work: rdmap::Work<Posted>) -> Result<(), PostError<Posted>> {
-        either!(&mut self.carrier, link => link.post(work).map_err(refused), link.post(work))
+        either!(&mut self.carrier, link => link.post(work).map_err(refused), Ok(link.rnic.post(work)?))
     }
 
     #[inline]
     pub(crate) fn is_full(&self) -> bool {
-        either!(&self.carrier, link => link.is_full(), link.is_full())
+        either!(&self.carrier, link => link.is_full(), link.rnic.is_full())
     }
 
     #[inline(always)]
@@ -116,7 +122,7 @@ impl Link {
         }
         either!(&mut self.carrier,
             link => link.post_receive(id, memory.into()).map_err(|it| refused(it).map(Posted::into_memory)),
-            link.post_receive(id, memory))
+            link.rnic.post_receive(id, memory.into()).map_err(|it| PostError::from(it).map(Posted::into_memory)))
     }
 
     /// # Safety
@@ -135,11 +141,12 @@ impl Link {
         }
     }
 
-    pub(crate) fn revoke(&mut self, stag: Stag) {
+    #[cfg_attr(not(feature = "rnic"), expect(unused_variables))]
+    pub(crate) fn revoke(&mut self, stag: Stag, cx: &mut Context<'_>) {
         either!(&mut self.carrier, link => {
             link.stream_mut().unwatch(stag);
             Keys::of(link).revoke(stag);
-        }, link.revoke(stag))
+        }, link.revoke(stag, &mut cx.io))
     }
 
     pub(crate) fn watch_memory(&mut self, stag: Stag, id: u64) -> Result<()> {
@@ -155,7 +162,7 @@ impl Link {
     }
 
     pub(crate) fn set_read_limits(&mut self, ird: u16, ord: u16) -> Result<()> {
-        either!(&mut self.carrier, link => link.stream_mut().set_read_limits(ird, ord), link.set_limits(ird, ord)?);
+        either!(&mut self.carrier, link => link.stream_mut().set_read_limits(ird, ord), link.set_read_limits(ird, ord)?);
         Ok(())
     }
 
@@ -164,7 +171,7 @@ impl Link {
     }
 
     pub(crate) fn abort(&mut self) {
-        either!(&mut self.carrier, link => link.stream_mut().abort(), link.abort())
+        either!(&mut self.carrier, link => link.stream_mut().abort(), link.rnic.abort())
     }
 
     pub(crate) fn is_offloaded(&self) -> bool {
@@ -172,31 +179,31 @@ impl Link {
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
-        either!(&self.carrier, _link => Capabilities::TCP, _link.capabilities())
+        either!(&self.carrier, _link => Capabilities::TCP, _link.capabilities)
     }
 
     pub(crate) fn error(&self) -> Option<Error> {
-        either!(&self.carrier, _link => self.error.clone(), _link.error())
+        self.error.clone()
     }
 
     pub(crate) fn peer_addr(&self) -> Option<SocketAddr> {
-        either!(&self.carrier, link => link.peer_addr(), Some(link.peer_addr()))
+        either!(&self.carrier, link => link.peer_addr(), Some(link.rnic.peer_addr()))
     }
 
     pub(crate) fn local_addr(&self) -> Option<SocketAddr> {
-        either!(&self.carrier, link => link.local_addr(), link.local_addr())
+        either!(&self.carrier, link => link.local_addr(), link.rnic.local_addr())
     }
 
     pub(crate) fn peer_frame(&self) -> Option<&Frame> {
-        either!(&self.carrier, link => link.stream().peer_frame(), link.peer_frame())
+        either!(&self.carrier, link => link.stream().peer_frame(), link.rnic.peer_frame())
     }
 
     pub(crate) fn negotiated(&self) -> Option<Negotiated> {
-        either!(&self.carrier, link => link.stream().negotiated(), link.negotiated())
+        either!(&self.carrier, link => link.stream().negotiated(), link.rnic.negotiated())
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        either!(&self.carrier, link => link.stream().counters(), link.counters())
+        either!(&self.carrier, link => link.stream().counters(), link.rnic.counters())
     }
 
     pub(crate) fn is_delivering(&self) -> bool {
@@ -221,39 +228,52 @@ impl Link {
         reached.then(|| self.error().map_or(Ok(()), Err))
     }
 
-    /// Puts `tcp` in the place of an idle, offloaded link, with all that was posted to that and exposed
-    /// on it. Gives the old one back, to be dropped outside the lock.
-    pub(crate) fn move_to(&mut self, tcp: TcpLink<Posted>, cx: &mut Context<'_>) -> Carrier {
-        let mut former = std::mem::replace(&mut self.carrier, Carrier::Tcp(tcp));
-        let (Carrier::Rnic(device), Carrier::Tcp(tcp)) = (&mut former, &self.carrier) else {
-            return former;
-        };
-        let posted = device.surrender(&cx.io);
-        for (remote, range, access) in posted.regions {
+    /// Goes on over TCP, with all that was posted and exposed, if an offloaded dial has come to nothing.
+    #[cfg(feature = "rnic")]
+    fn fall_back(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        let Carrier::Rnic(link) = &mut self.carrier else { return Ok(()) };
+        let Some((standby, unsent)) = link.take_unsent(&cx.io) else { return Ok(()) };
+        let crate::offload::Standby {
+            mut tcp,
+            addresses,
+            regions,
+            private_data,
+            after_reply,
+            closing,
+        } = *standby;
+        tracing::debug!(connection = %self.reporter.id, cause = %unsent.cause, "moving to TCP");
+        self.moved = Some(Box::new(unsent.cause.into()));
+        for (stag, (offset, range, access)) in regions {
             // SAFETY: it was exposed on the device under the same promise.
-            let exposed = unsafe {
-                Keys::of(tcp).register(range, access, (Some(remote.stag), remote.offset))
-            };
+            let exposed = unsafe { Keys::of(&tcp).register(range, access, (Some(stag), offset)) };
             exposed.expect("one connection's regions have distinct STags");
         }
-        for (id, memory) in posted.receives {
-            if let Err(PostError { error, memory }) = self.post_receive(id, memory) {
-                self.reporter.give_back(cx, (id, Kind::Receive), memory.into(), Err(error));
-            }
+        let mut give_back = |operation, engine::Refused { error, buffer }| {
+            self.reporter.give_back(cx, operation, buffer, Err(error.into()));
+        };
+        for (id, posted) in unsent.receives {
+            _ = tcp.post_receive(id, posted).map_err(|it| give_back((id, Kind::Receive), it));
         }
-        for work in posted.work {
+        for work in unsent.work {
             let operation = (work.id, work.operation.kind());
-            if let Err(PostError { error, memory }) = self.post(work) {
-                self.reporter.give_back(cx, operation, memory, Err(error));
-            }
+            tcp.post(work).unwrap_or_else(|it| give_back(operation, it));
         }
-        former
+        let started = (tcp.attach(engine::Origin::Dial(addresses), &mut cx.io))
+            .and_then(|()| tcp.start(Step::Connect(&private_data, after_reply), &mut cx.io));
+        self.error = started.err().map(Error::from);
+        match (&self.error, closing) {
+            (Some(_), _) => tcp.stream_mut().abort(),
+            (None, true) => tcp.stream_mut().close(),
+            (None, false) => {}
+        }
+        self.carrier = Carrier::Tcp(tcp);
+        self.error.clone().map_or(Ok(()), Err)
     }
 
     #[inline]
     fn settle_carrier(&mut self, cx: &mut Context<'_>) -> Status {
         either!(&mut self.carrier, link => settle_tcp(link, &mut self.error, &mut self.reporter, cx),
-            link.settle(&mut rnic::Context::new(cx, &mut self.reporter)))
+            link.settle(&mut self.error, &mut self.reporter, cx))
     }
 
     #[inline(never)]
@@ -342,20 +362,25 @@ impl engine::Link for Link {
     #[inline]
     fn receive(&mut self, events: &Events, cx: &mut Context<'_>) {
         either!(&mut self.carrier, link => link.receive(events, &mut cx.io),
-            link.receive(events, &mut rnic::Context::new(cx, &mut self.reporter)))
+            link.rnic.receive(events, &mut cx.io))
     }
 
     #[inline]
     fn transmit(&mut self, transmit: Transmit, cx: &mut Context<'_>) {
-        either!(&mut self.carrier, link => link.transmit(transmit, &mut cx.io), link.transmit(&mut cx.io))
+        either!(&mut self.carrier, link => link.transmit(transmit, &mut cx.io), link.rnic.transmit(&mut cx.io))
     }
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Context<'_>) {
-        either!(&mut self.carrier, link => link.handle_timeout(now, &mut cx.io), link.handle_timeout(now, &mut cx.io))
+        either!(&mut self.carrier, link => link.handle_timeout(now, &mut cx.io), link.rnic.handle_timeout(now, &mut cx.io))
     }
 
     #[inline]
     fn settle(&mut self, cx: &mut Context<'_>) -> Status {
+        #[cfg(feature = "rnic")]
+        if matches!(&self.carrier, Carrier::Rnic(link) if link.standby.is_some()) {
+            // A failure is now the connection's.
+            _ = self.fall_back(cx);
+        }
         let mut status = self.settle_carrier(cx);
         if self.reporter.awaited.is_some() {
             status = self.settle_futures(status, cx);
@@ -391,22 +416,7 @@ fn settle_tcp(
     cx.complete(|out| {
         link.poll_completions(
             #[inline(always)]
-            |done| {
-                let reported = done.signalled || done.outcome == rdmap::Outcome::Flushed;
-                reporter.complete(
-                    out,
-                    (done.id, done.kind, reported),
-                    done.buffer,
-                    #[inline(always)]
-                    || match done.outcome {
-                        rdmap::Outcome::Done => Ok(Outcome::Done),
-                        rdmap::Outcome::Fetched(value) => Ok(Outcome::Fetched(value)),
-                        rdmap::Outcome::Received(received) => Ok(Outcome::Received(received)),
-                        rdmap::Outcome::Closed => Ok(Outcome::Closed),
-                        rdmap::Outcome::Flushed => Err(error.clone().unwrap_or(Error::Aborted)),
-                    },
-                );
-            },
+            |done| reporter.report(out, done, error.as_ref()),
         );
     });
     status

@@ -13,10 +13,10 @@ use iwarp_engine::{self as engine, Shard, Signal};
 use crate::{
     address::resolve,
     backend::Backend,
+    choice,
     config::Config,
     error::{Error, Reason, Result},
     incoming::Incoming,
-    rnic,
     waiting::{Waiting, mio_source},
 };
 
@@ -28,8 +28,8 @@ use crate::{
 pub struct Listener {
     /// With the reason why those who come this way are not offloaded.
     tcp: Option<(engine::Listener, Reason)>,
-    /// In its place or, on a wildcard address, perhaps beside it.
-    rnic: Option<rnic::Acceptor>,
+    /// Beside it, or in its place.
+    rnic: Option<choice::Acceptor>,
     /// They take turns.
     rnic_first: AtomicBool,
     on_request: Arc<Signal>,
@@ -37,6 +37,9 @@ pub struct Listener {
     address: SocketAddr,
     config: Config,
 }
+
+const PAST_THE_DEVICE: Reason =
+    Reason::Setting("a connection that came through the host's own TCP");
 
 impl Listener {
     /// Listens on the first of the addresses that works. Connections get `config`, unless it is
@@ -86,7 +89,7 @@ impl Listener {
         let over_tcp = |address| {
             engine::Listener::bind(&waiting.shard, address, &config.engine, on_request.clone())
         };
-        let offloaded = |address| rnic::listen(address, config, &waiting.shard, &on_request);
+        let offloaded = |address| choice::listen(address, config, &waiting.shard, &on_request);
         let (tcp, rnic) = if config.backend == Backend::Auto && address.ip().is_unspecified() {
             // TCP has every interface, and a card takes what comes to its own before TCP sees it.
             let tcp = over_tcp(address)?;
@@ -98,7 +101,13 @@ impl Listener {
             match offloaded(address) {
                 Ok((rnic, bound)) => {
                     address = bound;
-                    (None, Some(rnic))
+                    let tcp =
+                        match config.backend == Backend::Auto && config.receive_queue.is_none() {
+                            true if rnic.takes_tcp_clients() => over_tcp(address).ok(),
+                            true => Some(over_tcp(address)?),
+                            false => None,
+                        };
+                    (tcp.map(|tcp| (tcp, PAST_THE_DEVICE)), Some(rnic))
                 }
                 Err(reason) => {
                     let reason = config.backend.fall_back(reason)?;
@@ -123,7 +132,10 @@ impl Listener {
             let (tcp, reason) = self.tcp.as_ref()?;
             Some(Incoming::new(tcp.pop()?, &self.config).because(reason.clone()))
         };
-        let rnic = || self.rnic.as_ref()?.pop();
+        let rnic = || {
+            let (request, reason) = self.rnic.as_ref()?.pop(&self.config)?;
+            Some(Incoming::offloaded(request, &self.config, reason))
+        };
         let incoming = match self.rnic_first.load(Ordering::Relaxed) {
             true => rnic().or_else(tcp),
             false => tcp().or_else(rnic),

@@ -1,24 +1,20 @@
 //! The initiator's steps through startup.
 
 use std::{
-    net::{SocketAddr, TcpStream, ToSocketAddrs},
+    net::{TcpStream, ToSocketAddrs},
     ops::Deref,
 };
 
-use iwarp_engine::{
-    ByteStream, Origin, Step,
-    rdmap::{AfterReply, State},
-};
+use iwarp_engine::{ByteStream, Origin, Step, rdmap::AfterReply};
 
 use crate::{
     address::{not_adopted, resolve},
-    backend::Backend,
+    choice,
     config::Config,
     connection::Connection,
-    error::{Error, Reason, Result},
+    error::{Reason, Result},
     link::Milestone,
     queue::CompletionQueue,
-    rnic,
 };
 
 /// A connection whose Request has not been sent.
@@ -40,10 +36,6 @@ use crate::{
 #[must_use = "nothing is sent until it is told to connect"]
 pub struct Outgoing {
     connection: Connection,
-    /// What it takes to go over TCP after all, if [`Backend::Auto`] has chosen a device.
-    fallback: Option<Box<(Vec<SocketAddr>, Config)>>,
-    /// A card may send the Request twice, and the application has not allowed that for private data.
-    may_repeat: bool,
 }
 
 /// A connection that has the Reply, and holds whatever came behind it.
@@ -54,8 +46,6 @@ pub struct Outgoing {
 #[derive(Debug)]
 #[must_use = "dropping it aborts the connection"]
 pub struct Replied(Connection);
-
-const SENT_ONCE: &str = "sending private data only once, which `Config::reconnect(true)` waives";
 
 impl Connection {
     /// Connects with no private data, and waits for the Reply. [`Outgoing`] has the other ways.
@@ -79,14 +69,10 @@ impl Outgoing {
     ) -> Result<Self> {
         queue.0.waiting.check()?;
         let addresses = resolve(address)?;
-        match rnic::dial(&addresses, queue, config) {
-            Ok(connection) => Ok(Self {
-                may_repeat: config.engine.protocol.reconnect.is_none()
-                    && !connection.capabilities().controls_reconnect,
-                connection,
-                fallback: (config.backend == Backend::Auto)
-                    .then(|| Box::new((addresses, config.clone()))),
-            }),
+        match choice::dial(&addresses, queue, config) {
+            Ok((link, reason)) => {
+                Ok(Self { connection: Connection::offloaded(link, queue, config)?.because(reason) })
+            }
             Err(reason) => Self::over_tcp(Origin::Dial(addresses), reason, queue, config),
         }
     }
@@ -106,7 +92,7 @@ impl Outgoing {
     /// Sends the Request, and waits for the Reply.
     ///
     /// Private data is limited by [`Config::max_private_data`]. A device sends at most 251 bytes, and
-    /// a card none without [`Config::reconnect`]: [`Backend::Auto`] then moves the connection to TCP.
+    /// a card none without [`Config::reconnect`]: [`Auto`](crate::Backend::Auto) then moves the connection to TCP.
     pub fn connect(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
         replied(connection.wait_for(Milestone::Replied, None), &connection)?;
@@ -120,7 +106,7 @@ impl Outgoing {
     }
 
     /// Like [`connect`](Self::connect), but stops after the Reply, for a ULP whose receives or Read
-    /// limits depend on the private data in it. No device can, so [`Backend::Auto`] uses TCP.
+    /// limits depend on the private data in it. No device can, so [`Auto`](crate::Backend::Auto) uses TCP.
     pub fn request(self, private_data: &[u8]) -> Result<Replied> {
         let connection = self.begin(private_data, AfterReply::Pause)?;
         connection.wait_for(Milestone::Replied, None)?;
@@ -153,26 +139,12 @@ impl Outgoing {
     ) -> Result<Self> {
         let reason = config.backend.fall_back(reason)?;
         let connection = Connection::over_tcp(origin, queue, config)?.because(reason);
-        Ok(Self { connection, fallback: None, may_repeat: false })
+        Ok(Self { connection })
     }
 
     fn begin(self, private_data: &[u8], after: AfterReply) -> Result<Connection> {
-        let mut connection = self.connection;
-        let step = Step::Connect(private_data, after);
-        let repeated =
-            (self.may_repeat && !private_data.is_empty()).then_some(Reason::Setting(SENT_ONCE));
-        if let (None, Some(reason)) = (&self.fallback, &repeated) {
-            return Err(Error::NoOffload(reason.clone()));
-        }
-        if let Some((addresses, config)) = self.fallback.map(|it| *it)
-            && let Some(reason) = rnic::check_step(step).err().or(repeated)
-            && connection.state() == State::Idle
-        {
-            connection.move_to_tcp(Origin::Dial(addresses), &config)?;
-            connection = connection.because(reason);
-        }
-        connection.start(step)?;
-        Ok(connection)
+        self.connection.start(Step::Connect(private_data, after))?;
+        Ok(self.connection)
     }
 }
 

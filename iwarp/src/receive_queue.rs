@@ -9,8 +9,8 @@ use crate::{
     completion::{Completion, Outcome},
     error::{Error, Result},
     memory::{Memory, PostError, Posted, Sink},
+    offload::SharedReceives,
     queue::CompletionQueue,
-    rnic::SharedReceives,
 };
 
 /// Receives that the connections of one completion queue share. See
@@ -57,13 +57,12 @@ impl ReceiveQueue {
         }
         let _no_move_meanwhile =
             home.get().is_none().then(|| homeless.lock()).filter(|_| home.get().is_none());
-        match home.get() {
-            Some(Some(offloaded)) => offloaded.post(id, memory),
-            _ => (receives.post(id, memory.into())).map_err(|posted| PostError {
-                error: Error::QueueFull,
-                memory: posted.into_memory(),
-            }),
-        }
+        let posted = match home.get() {
+            Some(Some(offloaded)) => offloaded.post(id, memory.into()).map_err(refused),
+            _ => (receives.post(id, memory.into()))
+                .map_err(|memory| PostError { error: Error::QueueFull, memory }),
+        };
+        posted.map_err(|it| it.map(Posted::into_memory))
     }
 
     /// The receives, for a TCP connection on `queue`.
@@ -81,6 +80,7 @@ impl ReceiveQueue {
 
     /// The receives, for an offloaded connection on `queue`. The first moves them to the device's
     /// queue that `create` gives.
+    #[cfg(feature = "rnic")]
     pub(crate) fn on_device(
         &self,
         queue: &CompletionQueue,
@@ -93,23 +93,25 @@ impl ReceiveQueue {
         }
         let shared = create(self.0.depth)?;
         let receives = self.0.receives.drain().into_iter();
-        let refused: Vec<_> = receives
-            .filter_map(|(id, it)| Some((id, shared.post(id, it.into_memory()).err()?)))
+        let failures: Vec<_> = receives
+            .filter_map(|(id, it)| Some((id, refused(shared.post(id, it).err()?))))
             .collect();
         self.0.home.get_or_init(|| Some(shared.clone()));
         drop(homeless);
-        for (id, PostError { error, memory }) in refused {
-            self.0.give_back(id, Err(error), memory);
+        for (id, PostError { error, memory }) in failures {
+            self.0.give_back(id, Err(error), memory.into_memory());
         }
         Ok(shared)
     }
 
     /// Whether a connection on this device could draw on the queue.
+    #[cfg(feature = "rnic")]
     pub(crate) fn can_live_on(&self, device: &str) -> bool {
         let home = self.0.home.get();
         home.is_none_or(|home| home.as_ref().is_some_and(|it| it.is_on(device)))
     }
 
+    #[cfg(feature = "rnic")]
     pub(crate) fn depth(&self) -> usize {
         self.0.depth
     }
@@ -121,6 +123,11 @@ impl ReceiveQueue {
             false => Err(Error::Invalid("the receive queue belongs to another completion queue")),
         }
     }
+}
+
+/// The back end has a type of its own for this.
+fn refused(refused: impl Into<PostError<Posted>>) -> PostError<Posted> {
+    refused.into()
 }
 
 const ELSEWHERE: Error = Error::Invalid("the receive queue already serves another back end");
@@ -137,9 +144,8 @@ impl Drop for Inner {
             return std::mem::forget((self.home.take(), self.receives.clone()));
         }
         let offloaded = self.home.take().flatten().map(SharedReceives::release);
-        let own = self.receives.drain().into_iter().map(|(id, posted)| (id, posted.into_memory()));
-        for (id, memory) in own.chain(offloaded.unwrap_or_default()) {
-            self.give_back(id, Ok(Outcome::Closed), memory);
+        for (id, posted) in self.receives.drain().into_iter().chain(offloaded.unwrap_or_default()) {
+            self.give_back(id, Ok(Outcome::Closed), posted.into_memory());
         }
     }
 }

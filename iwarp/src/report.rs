@@ -2,12 +2,15 @@
 
 use std::mem;
 
-use iwarp_engine::{self as engine, Queue, rdmap::Kind};
+use iwarp_engine::{
+    self as engine, Queue,
+    rdmap::{self, Kind},
+};
 
 use crate::{
     awaited::{Awaited, Route},
     completion::{Completion, ConnectionId, Outcome},
-    error::Result,
+    error::{Error, Result},
     memory::{Memory, Posted},
 };
 
@@ -35,6 +38,30 @@ impl Reporter {
         copy.clear();
         copy.extend_from_slice(bytes);
         Posted::Copied(copy)
+    }
+
+    /// Ends an operation that a back end has finished. Flushed work carries `error`.
+    #[inline(always)]
+    pub(crate) fn report(
+        &mut self,
+        out: &mut Completions<'_>,
+        done: rdmap::Completion<&mut Posted>,
+        error: Option<&Error>,
+    ) {
+        let reported = done.signalled || done.outcome == rdmap::Outcome::Flushed;
+        self.complete(
+            out,
+            (done.id, done.kind, reported),
+            done.buffer,
+            #[inline(always)]
+            || match done.outcome {
+                rdmap::Outcome::Done => Ok(Outcome::Done),
+                rdmap::Outcome::Fetched(value) => Ok(Outcome::Fetched(value)),
+                rdmap::Outcome::Received(received) => Ok(Outcome::Received(received)),
+                rdmap::Outcome::Closed => Ok(Outcome::Closed),
+                rdmap::Outcome::Flushed => Err(error.cloned().unwrap_or(Error::Aborted)),
+            },
+        );
     }
 
     /// Ends an operation, and takes its memory. All are `reported` but the successes of unsignalled work.

@@ -1,9 +1,9 @@
 //! The choice of back end, as far as it shows without a device.
 
-use std::{fs, net::TcpStream, time::Duration};
+use std::{env, fs, net::TcpStream, process::Command, time::Duration};
 
 use iwarp::{
-    Backend, CompletionQueue, Config, Error, Incoming, Listener, Outgoing, Reason, Revision,
+    Backend, CompletionQueue, Config, Error, Incoming, Listener, Needs, Outgoing, Reason, Revision,
     RtrSet, Tap, policy,
 };
 
@@ -65,6 +65,31 @@ fn a_forced_device_names_the_setting_that_it_cannot_honour() {
         "already in use",
     );
     assert_names(Incoming::from_stream(stream(), &[], &config()).unwrap_err(), "already in use");
+}
+
+#[test]
+fn a_forced_device_names_the_needs_that_it_lacks() {
+    let config =
+        Config::default().backend(Backend::Rnic).needs(Needs::MEMORY_WATCHES | Needs::HALF_CLOSE);
+    assert_eq!(
+        Listener::bind("127.0.0.1:0", &config).unwrap_err().to_string(),
+        "cannot offload: the device lacks what `Config::needs` names: MEMORY_WATCHES, HALF_CLOSE"
+    );
+}
+
+#[test]
+fn the_environment_turns_offload_off() {
+    const NAME: &str = "the_environment_turns_offload_off";
+    if env::var_os("IWARP_BACKEND").is_none() {
+        let mut again = Command::new(env::current_exe().unwrap());
+        let output = again.args(["--exact", NAME]).env("IWARP_BACKEND", "tcp").output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        return assert!(printed.contains(" 1 passed"), "{printed}");
+    }
+    let queue = CompletionQueue::new().unwrap();
+    let dial = |backend| Outgoing::new("127.0.0.1:1", &queue, &Config::default().backend(backend));
+    assert!(matches!(dial(Backend::Auto).unwrap().backend_reason(), Reason::Environment));
+    assert!(matches!(dial(Backend::Rnic), Err(Error::NoOffload(Reason::Environment))));
 }
 
 #[track_caller]

@@ -5,8 +5,9 @@ use std::{
     cell::Cell,
     fs,
     io::{Read, Write},
-    net::{Ipv4Addr, TcpStream},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
     os::fd::AsRawFd,
+    panic,
     process::Command,
     ptr::{self, NonNull},
     thread,
@@ -14,8 +15,8 @@ use std::{
 };
 
 use iwarp::{
-    Access, Backend, Blame, Buffer, CompletionQueue, Config, Connection, Error, Listener, Outgoing,
-    Pool, Reason, ReceiveQueue, RemoteBuffer, Work, policy,
+    Access, Backend, Blame, Buffer, CompletionQueue, Config, Connection, Error, Listener, Needs,
+    Outgoing, Pool, Reason, ReceiveQueue, RemoteBuffer, Work, policy,
 };
 use iwarp_conformance::lab::{DEADLINE, GUEST, in_guest};
 use nix::libc;
@@ -55,7 +56,12 @@ fn auto_chooses_each_way() {
             assert!(matches!(choice(GUEST, &config), (Backend::Tcp, Reason::Setting(_))));
         }
 
-        // A listener on the device has all its connections there. An initiator cannot know that.
+        for needs in [Needs::ATOMICS, Needs::HALF_CLOSE] {
+            let chosen = choice(GUEST, &allowed().needs(needs));
+            assert!(matches!(chosen, (Backend::Tcp, Reason::Lacks(lacking)) if lacking == needs));
+        }
+
+        // A listener on siw has all its connections there. An initiator cannot know that.
         let shared = allowed().receive_queue(&ReceiveQueue::new(&queue, 4));
         let (a, b) = connect(&Listener::bind((GUEST, 0), &shared).unwrap(), &queue, &allowed());
         assert_eq!((a.backend(), b.backend()), (Backend::Rnic, Backend::Rnic));
@@ -93,6 +99,118 @@ fn auto_moves_to_tcp_for_long_private_data() {
         b.send(5, far.wait(DEADLINE).unwrap().into_buffer().unwrap()).unwrap();
         assert_eq!(near.wait(DEADLINE).unwrap().id, 2);
         assert_eq!(near.wait(DEADLINE).unwrap().message().unwrap(), b"exposed");
+    });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn auto_goes_on_over_tcp_when_the_dial_fails() {
+    in_guest(|| {
+        let (near, far) = (CompletionQueue::new().unwrap(), CompletionQueue::new().unwrap());
+        let listener = Listener::bind((GUEST, 0), &patient()).unwrap();
+        // The device dials only the first, which refuses.
+        let addresses = [SocketAddr::from((GUEST, 1)), listener.local_addr()];
+        let a = Outgoing::new(&addresses[..], &near, &patient().software_devices(true)).unwrap();
+        assert_eq!(a.backend(), Backend::Rnic);
+        let region = a.expose(Buffer::from(b"exposed".to_vec()), Access::READ).unwrap();
+        a.receive(1, Buffer::zeroed(8)).unwrap();
+        let a = a.start(&region.remote().to_bytes()).unwrap();
+        a.send(2, &[2; 300]).unwrap();
+
+        let b = listener.accept_timeout(DEADLINE).unwrap().prepare(&far).unwrap();
+        assert_eq!(a.backend(), Backend::Tcp);
+        assert!(a.backend_reason().to_string().contains("refused"), "{}", a.backend_reason());
+        b.receive(3, Buffer::zeroed(300)).unwrap();
+        let b = b.accept(&[]).unwrap();
+        assert_eq!(far.wait(DEADLINE).unwrap().message().unwrap(), [2; 300]);
+        let remote = RemoteBuffer::from_bytes(&b.peer_private_data()).unwrap();
+        b.read(4, Buffer::zeroed(7), remote).unwrap();
+        b.send(5, far.wait(DEADLINE).unwrap().into_buffer().unwrap()).unwrap();
+        assert_eq!(near.wait(DEADLINE).unwrap().id, 2);
+        assert_eq!(near.wait(DEADLINE).unwrap().message().unwrap(), b"exposed");
+        await_no_resources();
+    });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn a_dial_that_blocks_in_the_kernel_stalls_no_other_connection() {
+    in_guest(|| {
+        // With its backlog full, it ignores further SYNs.
+        let full = std::net::TcpListener::bind((GUEST, 0)).unwrap();
+        set_backlog(&full, 0);
+        let _first = TcpStream::connect(full.local_addr().unwrap()).unwrap();
+
+        let queue = CompletionQueue::new().unwrap();
+        let (a, b) = connect(&Listener::bind((GUEST, 0), &rnic()).unwrap(), &queue, &rnic());
+        let blocked = Outgoing::new(full.local_addr().unwrap(), &queue, &rnic()).unwrap();
+        let blocked = blocked.start(&[]).unwrap();
+        let is_blocked = || !shell("ss -Htn state syn-sent").is_empty();
+        while !is_blocked() {
+            assert!(blocked.error().is_none());
+        }
+        exchange(&a, &b, &queue, &Pool::new(2, 1000));
+        assert!(is_blocked() && blocked.error().is_none());
+
+        drop(full);
+        let error = blocked.established(DEADLINE).unwrap_err().to_string();
+        assert!(error.contains("refused"), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn a_forked_child_leaves_the_parent_alone_and_makes_its_own() {
+    in_guest(|| {
+        let (queue, pool) = (CompletionQueue::new().unwrap(), Pool::new(4, 1000));
+        let shared = ReceiveQueue::new(&queue, 4);
+        let listener = Listener::bind((GUEST, 0), &rnic()).unwrap();
+        let sharing = Listener::bind((GUEST, 0), &rnic().receive_queue(&shared)).unwrap();
+        let ((a, b), (c, d)) =
+            (connect(&listener, &queue, &rnic()), connect(&sharing, &queue, &rnic()));
+        exchange(&a, &b, &queue, &pool);
+        // This pool and this buffer are registered, and only the application holds them.
+        let idle = Pool::new(2, 1000);
+        exchange(&a, &b, &queue, &idle);
+        let region = b.expose(Buffer::zeroed(1000), Access::WRITE).unwrap();
+        a.write(0, Buffer::zeroed(1000), region.remote()).unwrap();
+        let buffer = queue.wait(DEADLINE).unwrap().into_buffer().unwrap();
+        shared.receive(1, Buffer::zeroed(8)).unwrap();
+        let start =
+            || Outgoing::new(listener.local_addr(), &queue, &rnic()).unwrap().start(&[]).unwrap();
+        let dialling = [start(), start()];
+        let incoming = [(); 2].map(|()| listener.accept_timeout(DEADLINE).unwrap());
+        let before = resources();
+
+        let Some(child) = fork() else {
+            let own = panic::AssertUnwindSafe(|| {
+                let ([dropped, refused], own) = (incoming, CompletionQueue::new().unwrap());
+                assert!(matches!(refused.accept(&own, &[]), Err(Error::Forked)));
+                assert!(matches!(a.send(0, b"").unwrap_err().error, Error::Forked));
+                drop((
+                    dropped, dialling, region, buffer, idle, a, b, c, d, sharing, listener, shared,
+                    queue,
+                ));
+                assert_eq!(resources(), before);
+
+                let (a, b) = connect(&Listener::bind((GUEST, 0), &rnic()).unwrap(), &own, &rnic());
+                exchange(&a, &b, &own, &pool);
+                // On the parent's context, it would take the parent's events.
+                assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:librdmacm"));
+                a.close().unwrap();
+            });
+            std::process::exit(panic::catch_unwind(own).is_err().into());
+        };
+        assert_eq!(exit_status(child), 0);
+
+        exchange(&a, &b, &queue, &idle);
+        a.write(0, buffer, region.remote()).unwrap();
+        queue.wait(DEADLINE).unwrap().result.unwrap();
+        c.post(Work::send(0, b"shared").unsignalled()).unwrap();
+        assert_eq!(queue.wait(DEADLINE).unwrap().message().unwrap(), b"shared");
+        let _accepted = incoming.map(|it| it.accept(&queue, &[]).unwrap());
+        dialling.iter().for_each(|it| it.established(DEADLINE).unwrap());
+        connect(&listener, &queue, &rnic());
     });
 }
 
@@ -430,6 +548,40 @@ fn forbid_membarrier() {
     let result =
         unsafe { prctl(PR_SET_SECCOMP, c_ulong::from(SECCOMP_MODE_FILTER), &raw const program) };
     assert_eq!(result, 0);
+}
+
+/// Sends one of the pool's buffers from `a` into another on `b`.
+fn exchange(a: &Connection, b: &Connection, queue: &CompletionQueue, pool: &Pool) {
+    let mut message = pool.take().unwrap();
+    message.fill(7);
+    b.receive(1, pool.take().unwrap()).unwrap();
+    a.send(2, message).unwrap();
+    for _ in 0..2 {
+        assert_eq!(queue.wait(DEADLINE).unwrap().into_buffer().unwrap()[..], [7; 1000]);
+    }
+}
+
+#[allow(unsafe_code)]
+fn set_backlog(listener: &std::net::TcpListener, backlog: i32) {
+    // SAFETY: it takes no pointer.
+    assert_eq!(unsafe { libc::listen(listener.as_raw_fd(), backlog) }, 0);
+}
+
+/// The child, or `None` in it.
+#[allow(unsafe_code)]
+fn fork() -> Option<libc::pid_t> {
+    // SAFETY: glibc keeps malloc and the loader usable in the child.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0);
+    (child > 0).then_some(child)
+}
+
+#[allow(unsafe_code)]
+fn exit_status(child: libc::pid_t) -> i32 {
+    let mut status = 0;
+    // SAFETY: `status` is a place for the result.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    status
 }
 
 fn await_no_resources() {
