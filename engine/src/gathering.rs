@@ -177,3 +177,45 @@ impl Batching {
         self.unhindered = if taken == Taken::All { self.unhindered.saturating_add(len) } else { 0 };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_grow_once_tcp_has_kept_up_and_shrink_when_it_has_not() {
+        let mut batching = Batching::default();
+        batching.note_write(KEPT_UP - 1, Taken::All);
+        assert_eq!(batching.limits().total, BATCH);
+        batching.note_write(1, Taken::All);
+        assert_eq!((batching.limits().total, batching.limits().copied), (LONG_BATCH, BATCH));
+        batching.note_write(KEPT_UP, Taken::Part);
+        assert_eq!(batching.limits().total, BATCH);
+    }
+
+    #[test]
+    fn a_write_is_corked_only_if_more_is_coming() {
+        let mut batching = Batching::default();
+        assert!(!batching.corks(Rest::Nothing, false));
+        assert!(batching.corks(Rest::Ready, false));
+        // The last write takes the kept bytes with it, and so no push is due.
+        assert!(!batching.corks(Rest::Nothing, false) && !batching.uncork());
+    }
+
+    #[test]
+    fn a_stream_is_held_back_for_a_bounded_number_of_writes() {
+        let mut batching = Batching::default();
+        assert!(!batching.may_cork(STREAM_POSTS - 1));
+        let mut write = || batching.corks(Rest::Nothing, batching.may_cork(STREAM_POSTS));
+        for _ in 0..2 {
+            assert_eq!((0..100).take_while(|_| write()).count(), MAX_CORKED.into());
+        }
+    }
+
+    #[test]
+    fn what_was_kept_back_is_pushed_once() {
+        let mut batching = Batching::default();
+        assert!(batching.corks(Rest::Nothing, true));
+        assert!(batching.uncork() && !batching.is_corked() && !batching.uncork());
+    }
+}
