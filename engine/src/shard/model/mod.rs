@@ -25,20 +25,14 @@ use crate::{
 };
 
 #[test]
-fn a_completion_wakes_all_who_wait_for_its_kind() {
+fn a_completion_wakes_all_who_wait_for_it() {
     check(|| {
         let queue = Arc::new(CompletionQueue::new());
-        let (any, solicited) = (queue.clone(), queue.clone());
-        run([
-            Box::new(move || {
-                queue.push(Done { solicited: false });
-                queue.push(Done { solicited: true });
-            }),
-            Box::new(move || sleep_elsewhere(&any)),
-            Box::new(move || {
-                park_until(solicited.on_solicited(), || solicited.has_solicited());
-            }),
-        ]);
+        let waiter = || {
+            let queue = queue.clone();
+            Box::new(move || park_until(queue.on_solicited(), || queue.has_solicited()))
+        };
+        run([waiter(), waiter(), Box::new(move || queue.push(Done { solicited: true }))]);
     });
 }
 
@@ -80,8 +74,33 @@ fn work_that_a_poller_leaves_unfinished_goes_to_the_thread_in_epoll() {
 #[test]
 fn a_post_reaches_the_waiter_or_the_worker() {
     check(|| {
-        let scene = Scene::<1>::new(Shard::shared());
-        scene.play([|it| it.wait(0), |it| it.post(0, Urgency::Now)]);
+        let scene = Scene::<2>::new(Shard::shared());
+        scene.play([
+            |it| it.wait(0),
+            |it| {
+                it.post(0, Urgency::Now);
+                it.post(1, Urgency::Now);
+                it.sleep_elsewhere(1);
+            },
+        ]);
+    });
+}
+
+#[test]
+fn a_task_that_is_to_run_next_is_not_forgotten_as_the_turn_ends() {
+    check(|| {
+        let scene = Scene::<2>::new(Shard::shared());
+        scene.play([
+            |it| {
+                it.arrive([0]);
+                it.shard.poll(Caller::Polling);
+            },
+            |it| {
+                it.sockets[1].left.store(1, Ordering::Relaxed);
+                it.sockets[1].registration.wake_next();
+                it.sleep_elsewhere(1);
+            },
+        ]);
     });
 }
 
