@@ -18,9 +18,17 @@ use crate::{report::say, variables};
 
 pub(crate) struct Settings {
     pub(crate) address: IpAddr,
+    pub(crate) device_type: DeviceType,
     pub(crate) stats: Option<PathBuf>,
     pcap: Option<PathBuf>,
     config: Config,
+}
+
+/// What the device says it is. Its connections are iWARP over TCP either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DeviceType {
+    Iwarp,
+    Roce,
 }
 
 impl Settings {
@@ -65,10 +73,14 @@ impl Settings {
         ];
         choose(variables::POLICY, rule, policies)?;
 
+        let mut device_type = DeviceType::Iwarp;
+        let types = [("iwarp", DeviceType::Iwarp), ("roce", DeviceType::Roce)];
+        choose(variables::DEVICE_TYPE, &mut device_type, types)?;
         let address = parse(variables::ADDRESS, |text| text.parse::<IpAddr>().ok())?;
         let path = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
         Ok(Self {
             address: address.map_or(Ipv4Addr::LOCALHOST.into(), |it| it.to_canonical()),
+            device_type,
             stats: path(variables::STATS),
             pcap: path(variables::PCAP),
             config,

@@ -4,6 +4,8 @@
 
 /// The device's IP address, where the program names none. Default: `127.0.0.1`.
 pub const ADDRESS: &str = "IWARP_ADDRESS";
+/// What the device says it is: `iwarp` (default) or `roce`.
+pub const DEVICE_TYPE: &str = "IWARP_DEVICE_TYPE";
 /// A pcap file to record the traffic in.
 pub const PCAP: &str = "IWARP_PCAP";
 /// A file to append a line of JSON to at exit.

@@ -20,6 +20,9 @@ pub(super) struct Options {
     /// The device's address, where the program names none. 0.0.0.0 or :: listens on every interface
     #[arg(long, value_name = "IP", default_value_t = Ipv4Addr::LOCALHOST.into())]
     address: IpAddr,
+    /// What the device says it is. Its connections are iWARP over TCP either way
+    #[arg(long, value_name = "TYPE", value_enum, default_value_t = DeviceType::Iwarp)]
+    device_type: DeviceType,
     /// Record the traffic for Wireshark. Each further process writes FILE.PID
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -36,10 +39,18 @@ pub(super) struct Options {
     startup: Startup,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceType {
+    /// An RNIC
+    Iwarp,
+    /// A RoCE v2 adapter, for programs that accept nothing else. Both ends need `iwarp run`
+    Roce,
+}
+
 impl Options {
     /// Puts the files in place, and gives each variable. One that has no value must not be inherited.
     pub(super) fn prepare(&self) -> Result<Vec<(&'static str, Option<OsString>)>> {
-        let Self { address, pcap, stats, quiet, library_dir, startup } = self;
+        let Self { address, device_type, pcap, stats, quiet, library_dir, startup } = self;
         if !address.is_loopback() {
             UdpSocket::bind((*address, 0))
                 .with_context(|| format!("--address {address} is not one of this host's"))?;
@@ -54,6 +65,7 @@ impl Options {
             prefixed("LD_PRELOAD", library::SONAMES.map(|name| folder.join(name)))?,
             prefixed("LD_LIBRARY_PATH", [folder])?,
             (variables::ADDRESS, Some(address.to_string().into())),
+            (variables::DEVICE_TYPE, name_of(device_type)),
             (variables::PCAP, pcap.as_deref().map(|it| create(it, false)).transpose()?),
             (variables::STATS, stats.as_deref().map(|it| create(it, true)).transpose()?),
             (variables::QUIET, flag(*quiet)),

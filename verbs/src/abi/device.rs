@@ -21,11 +21,11 @@ use super::{
 use crate::{
     device::{
         async_events::AsyncQueue,
-        attributes::{self, NAME, NODE_TYPE, PKEY, TRANSPORT, c_text, check_entry, ensure},
+        attributes::{self, NAME, PKEY, c_text, check_entry, ensure},
         queue_pair::destroy_all_in,
     },
     exit,
-    settings::Settings,
+    settings::{DeviceType, Settings},
 };
 
 /// Providers look behind a device for their own table of operations, and must find none.
@@ -86,9 +86,11 @@ pub(super) unsafe fn free_list<T>(list: *mut *mut T) {
 
 fn device() -> *mut ibv_device {
     static DEVICE: LazyLock<Device> = LazyLock::new(|| {
+        let device_type = Settings::get().map_or(DeviceType::Iwarp, |it| it.device_type);
+        let (node_type, transport_type) = attributes::node(device_type);
         let device = ibv_device {
-            node_type: NODE_TYPE,
-            transport_type: TRANSPORT,
+            node_type,
+            transport_type,
             name: c_text(NAME),
             dev_name: c_text(NAME),
             ibdev_path: c_text(&format!("/sys/class/infiniband/{NAME}")),
@@ -149,7 +151,7 @@ extern "C" fn iwarp_ibv_close_device(context: Arg<'_, Context>) -> Minus {
 
 #[unsafe(no_mangle)]
 extern "C" fn iwarp_ibv_query_device(_: Arg<'_, Context>, out: Out<'_, ibv_device_attr>) -> Code {
-    call(|| put(out, attributes::device(Settings::get()?.address)))
+    call(|| put(out, attributes::device(Settings::get()?)))
 }
 
 unsafe extern "C" fn query_device_ex(
@@ -159,7 +161,7 @@ unsafe extern "C" fn query_device_ex(
     len: usize,
 ) -> c_int {
     let Code(code) = call(|| {
-        let orig_attr = attributes::device(Settings::get()?.address);
+        let orig_attr = attributes::device(Settings::get()?);
         let device_cap_flags_ex = orig_attr.device_cap_flags.into();
         let found = ibv_device_attr_ex {
             orig_attr,
@@ -215,7 +217,10 @@ extern "C" fn iwarp_ibv_query_gid_type(
     index: c_uint,
     out: Out<'_, c_uint>,
 ) -> Minus {
-    call(|| check_entry(port.into(), index).and_then(|()| put(out, 0)))
+    call(|| {
+        check_entry(port.into(), index)?;
+        put(out, (Settings::get()?.device_type == DeviceType::Roce).into())
+    })
 }
 
 #[unsafe(export_name = "iwarp__ibv_query_gid_ex")]
@@ -252,7 +257,7 @@ unsafe extern "C" fn query_gid_table(
 unsafe fn put_gid_entry(out: *mut ibv_gid_entry, flags: u32, len: usize) -> Result<()> {
     ensure(flags == 0)?;
     // SAFETY: the caller says so.
-    unsafe { put_sized(out, len, attributes::gid_entry(Settings::get()?.address)) }
+    unsafe { put_sized(out, len, attributes::gid_entry(Settings::get()?)) }
 }
 
 #[unsafe(no_mangle)]

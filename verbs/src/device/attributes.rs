@@ -8,9 +8,9 @@ use std::{
 use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno, ifaddrs::getifaddrs, net::if_::if_nametoindex};
 
+use crate::settings::{DeviceType, Settings};
+
 pub(crate) const NAME: &str = "iwarp0";
-pub(crate) const NODE_TYPE: c_uint = IBV_NODE_RNIC;
-pub(crate) const TRANSPORT: c_uint = IBV_TRANSPORT_IWARP;
 pub(crate) const PORT: u8 = 1;
 pub(crate) const PKEY: u16 = 0xffff;
 
@@ -26,7 +26,15 @@ pub(crate) const MAX_READS: u8 = 128;
 /// Of each kind. Descriptors or memory run out first.
 const MAX_OBJECTS: c_int = 1 << 20;
 
-pub(crate) fn device(address: IpAddr) -> ibv_device_attr {
+/// The type of node, and its transport.
+pub(crate) fn node(device_type: DeviceType) -> (c_uint, c_uint) {
+    match device_type {
+        DeviceType::Iwarp => (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP),
+        DeviceType::Roce => (IBV_NODE_CA, IBV_TRANSPORT_IB),
+    }
+}
+
+pub(crate) fn device(&Settings { address, device_type, .. }: &Settings) -> ibv_device_attr {
     ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: guid(address),
@@ -40,7 +48,8 @@ pub(crate) fn device(address: IpAddr) -> ibv_device_attr {
             | IBV_DEVICE_SRQ_RESIZE
             | IBV_DEVICE_MEM_WINDOW
             | IBV_DEVICE_MEM_MGT_EXTENSIONS
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | if_roce(device_type, IBV_DEVICE_RC_RNR_NAK_GEN),
         max_sge: MAX_SGE as c_int,
         max_sge_rd: MAX_SGE as c_int,
         max_cq: MAX_OBJECTS,
@@ -68,7 +77,8 @@ pub(crate) fn port(number: u32) -> Result<ibv_port_attr> {
         max_mtu: IBV_MTU_4096,
         active_mtu: IBV_MTU_4096,
         gid_tbl_len: 1,
-        port_cap_flags: IBV_PORT_CM_SUP,
+        port_cap_flags: IBV_PORT_CM_SUP
+            | if_roce(Settings::get()?.device_type, IBV_PORT_IP_BASED_GIDS),
         max_msg_sz: MAX_MESSAGE,
         pkey_tbl_len: 1,
         max_vl_num: 1,
@@ -86,7 +96,7 @@ pub(crate) fn check_entry(port: u32, index: u32) -> Result<()> {
     ensure(port == u32::from(PORT) && index == 0)
 }
 
-pub(crate) fn gid_entry(address: IpAddr) -> ibv_gid_entry {
+pub(crate) fn gid_entry(&Settings { address, device_type, .. }: &Settings) -> ibv_gid_entry {
     let has_address = |it: &nix::sys::socket::SockaddrStorage| match address {
         IpAddr::V4(address) => it.as_sockaddr_in().is_some_and(|it| it.ip() == address),
         IpAddr::V6(address) => it.as_sockaddr_in6().is_some_and(|it| it.ip() == address),
@@ -97,7 +107,10 @@ pub(crate) fn gid_entry(address: IpAddr) -> ibv_gid_entry {
         gid: gid(address),
         gid_index: 0,
         port_num: PORT.into(),
-        gid_type: IBV_GID_TYPE_IB,
+        gid_type: match device_type {
+            DeviceType::Iwarp => IBV_GID_TYPE_IB,
+            DeviceType::Roce => IBV_GID_TYPE_ROCE_V2,
+        },
         ndev_ifindex: interface
             .and_then(|it| if_nametoindex(&*it.interface_name).ok())
             .unwrap_or(0),
@@ -128,6 +141,10 @@ pub(crate) fn support(supported: bool) -> Result<()> {
 /// `text`, padded with zeros.
 pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |&byte| byte as c_char))
+}
+
+fn if_roce(device_type: DeviceType, flags: c_uint) -> c_uint {
+    if device_type == DeviceType::Roce { flags } else { 0 }
 }
 
 fn mapped(address: IpAddr) -> [u8; 16] {
