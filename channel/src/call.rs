@@ -1,119 +1,99 @@
-//! The two ends of a call.
+//! The client's end of a call.
 
 use std::{
+    fmt,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
+use iwarp::Buffer;
 
 use crate::{
     Channel, Result,
-    driver::Waiter,
-    machine::{CallId, RequestId},
+    driver::{Waiter, cooperate},
+    machine::{CallId, Landed},
 };
 
 /// A call under way. [`wait`](Self::wait) for its response, or await it. Dropping it cancels it.
 #[must_use = "dropping a call cancels it"]
-pub struct Call {
+pub struct Call<T = Bytes> {
     channel: Channel,
     /// Absent once the result is taken.
     id: Option<CallId>,
     waiter: Option<Waiter>,
+    shape: fn(Bytes, Landed) -> T,
 }
 
-/// A whole request. If it is dropped, the call fails with
-/// [`Error::Unanswered`](crate::Error::Unanswered).
-#[derive(Debug)]
-#[must_use = "the client waits for a response"]
-pub struct Request {
-    channel: Channel,
-    id: RequestId,
-    body: Bytes,
-    answered: bool,
+/// A response with its header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Response<B = Bytes> {
+    /// Empty if the server gave none.
+    pub header: Bytes,
+    /// The body, or the sink that now holds it and has its length.
+    pub body: B,
 }
 
 const FINISHED: &str = "a call gives its result once";
 
-impl Call {
+impl<T> Call<T> {
     /// Waits for the response, until the call's deadline.
-    pub fn wait(mut self) -> Result<Bytes> {
+    pub fn wait(mut self) -> Result<T> {
         let id = self.id.take().expect(FINISHED);
-        self.channel.driver().wait(None, |it| it.response(id))
+        let (header, body) = self.channel.driver().wait(None, |it| it.response_with_header(id))?;
+        Ok((self.shape)(header, body))
     }
 
-    pub(crate) fn new(channel: Channel, id: CallId) -> Self {
-        Self { channel, id: Some(id), waiter: None }
+    fn new(channel: &Channel, id: CallId, shape: fn(Bytes, Landed) -> T) -> Self {
+        Self { channel: channel.clone(), id: Some(id), waiter: None, shape }
     }
 }
 
-impl Future for Call {
-    type Output = Result<Bytes>;
+impl Call {
+    pub(crate) fn plain(channel: &Channel, id: CallId) -> Self {
+        Self::new(channel, id, |_, body| body.into())
+    }
+}
+
+impl Call<Response> {
+    pub(crate) fn with_header(channel: &Channel, id: CallId) -> Self {
+        Self::new(channel, id, |header, body| Response { header, body: body.into() })
+    }
+}
+
+impl Call<Response<Buffer>> {
+    pub(crate) fn with_sink(channel: &Channel, id: CallId) -> Self {
+        Self::new(channel, id, |header, body| match body {
+            Landed::Sink(body) => Response { header, body },
+            Landed::Own(_) => unreachable!("the call was made with a sink"),
+        })
+    }
+}
+
+impl<T> Future for Call<T> {
+    type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let call = self.get_mut();
         let (id, driver) = (call.id.expect(FINISHED), call.channel.driver());
         let waiter = call.waiter.get_or_insert_with(|| Waiter::new(driver));
-        let result = ready!(waiter.poll(cx, |it| it.response(id)));
+        let result = ready!(cooperate(cx, |cx| waiter.poll(cx, |it| it.response_with_header(id))));
         call.id = None;
-        Poll::Ready(result)
+        Poll::Ready(result.map(|(header, body)| (call.shape)(header, body)))
     }
 }
 
-impl Drop for Call {
+impl<T> Drop for Call<T> {
     fn drop(&mut self) {
+        self.waiter = None;
         if let Some(id) = self.id {
             self.channel.driver().with(|it| it.cancel(id));
         }
     }
 }
 
-impl std::fmt::Debug for Call {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl<T> fmt::Debug for Call<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call").finish_non_exhaustive()
-    }
-}
-
-impl Request {
-    /// What the client sent.
-    pub fn body(&self) -> &Bytes {
-        &self.body
-    }
-
-    /// The longest response that the client takes.
-    pub fn window(&self) -> usize {
-        self.id.window()
-    }
-
-    /// Whether the client has given the call up, or the channel can no longer carry a response.
-    pub fn is_cancelled(&self) -> bool {
-        self.channel.driver().with(|it| it.is_cancelled(self.id))
-    }
-
-    /// Answers the call. Never blocks, and does not copy a large response.
-    ///
-    /// # Errors
-    ///
-    /// A response beyond the [window](Self::window) fails the call at both ends.
-    pub fn respond(mut self, response: impl Into<Bytes>) -> Result<()> {
-        self.answer(Some(response.into()))
-    }
-
-    pub(crate) fn new(channel: Channel, (id, body): (RequestId, Bytes)) -> Self {
-        Self { channel, id, body, answered: false }
-    }
-
-    fn answer(&mut self, response: Option<Bytes>) -> Result<()> {
-        self.answered = true;
-        let driver = self.channel.driver();
-        driver.with(|it| it.respond(self.id, response))
-    }
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        if !self.answered {
-            _ = self.answer(None);
-        }
     }
 }

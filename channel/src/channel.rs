@@ -6,11 +6,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use iwarp::{Backend, Counters};
+use iwarp::{Backend, Buffer, Counters};
 
 use crate::{
-    Call, Ledger, Request, Result, Ticket,
+    Call, Ledger, Request, Response, Result, Ticket, Unread,
     driver::{Driver, Machine},
+    machine::{CallId, Window},
 };
 
 /// One end of a connection that carries streams of messages and calls, both ways.
@@ -23,11 +24,11 @@ use crate::{
 /// method loses nothing.
 ///
 /// A lone message or call leaves at once. In a burst they gather, and leave when a Send is full,
-/// when the application next waits, or after about a millisecond.
+/// when the application next waits, or when a worker thread takes over.
 #[derive(Clone)]
 pub struct Channel(Arc<Owner>);
 
-/// The application's hold on the driver, as opposed to the helper's.
+/// The application's hold on the driver, as opposed to that of its futures and its hook.
 struct Owner(Arc<Driver>);
 
 impl Channel {
@@ -71,7 +72,8 @@ impl Channel {
     }
 
     /// Starts a call, which fails if it has no response within `deadline`. Never blocks, and does
-    /// not copy a large request. Calls may be served and answered in any order.
+    /// not copy a large request. Calls may be served and answered in any order. Only the body of
+    /// the response is given.
     pub fn call(
         &self,
         request: impl Into<Bytes>,
@@ -87,13 +89,57 @@ impl Channel {
         window: u32,
         deadline: impl Into<Option<Duration>>,
     ) -> Result<Call> {
-        self.call_until(request.into(), window, from_now(deadline.into()))
+        self.call_until(request.into(), window, self.after(deadline.into()))
+    }
+
+    /// Like [`call`](Self::call), with a header of up to [`max_header`](Self::max_header) bytes. The
+    /// header is copied into a Send, and the body need not lie beside it.
+    pub fn call_with_header(
+        &self,
+        header: &[u8],
+        body: impl Into<Bytes>,
+        deadline: impl Into<Option<Duration>>,
+    ) -> Result<Call<Response>> {
+        let (window, deadline) = (Window::Limit(u32::MAX), self.after(deadline.into()));
+        Ok(Call::with_header(self, self.start_call(header, body.into(), window, deadline)?))
+    }
+
+    /// Like [`call_with_header`](Self::call_with_header), and the body of the response lands in `sink`,
+    /// whose capacity is the call's window. A large one is not copied.
+    ///
+    /// If the call fails or is dropped, so is `sink`, once no more can land in it.
+    pub fn call_into(
+        &self,
+        header: &[u8],
+        body: impl Into<Bytes>,
+        sink: Buffer,
+        deadline: impl Into<Option<Duration>>,
+    ) -> Result<Call<Response<Buffer>>> {
+        let (window, deadline) = (Window::Sink(sink), self.after(deadline.into()));
+        Ok(Call::with_sink(self, self.start_call(header, body.into(), window, deadline)?))
+    }
+
+    /// Waits until the requests that the server does not have yet are within the
+    /// [budget](crate::Config::budget). A client that does this before it makes each request holds
+    /// a bounded amount, however slow the server is.
+    pub fn ready(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        self.driver().wait(timeout.into(), |it| it.ready())
     }
 
     /// Takes the next request that is whole. Gives `None` once either end has begun to close.
     pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<Request>> {
-        let request = self.driver().wait(timeout.into(), Machine::request)?;
-        Ok(request.map(|request| Request::new(self.clone(), request)))
+        let request = self.driver().wait(timeout.into(), Machine::request_with_header)?;
+        Ok(request.map(|request| Request::whole(self, request)))
+    }
+
+    /// Like [`request`](Self::request), for a server that chooses where each body
+    /// [lands](Request::read_into). It sees the header and the length first, and need not read at all.
+    pub fn unread_request(
+        &self,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Option<Request<Unread>>> {
+        let request = self.driver().wait(timeout.into(), Machine::unread_request)?;
+        Ok(request.map(|request| Request::unread(self, request)))
     }
 
     /// Sends now what has gathered.
@@ -104,14 +150,29 @@ impl Channel {
     /// Begins to close both directions. Messages and responses that were sent are still delivered.
     /// Calls with no response yet fail, at both ends. Never blocks.
     pub fn shutdown(&self) {
-        self.0.shutdown();
+        self.driver().with(|it| it.close(self.driver().now()));
+    }
+
+    /// [Shuts down](Self::shutdown) once the calls under way, in both directions, are answered. Never
+    /// blocks.
+    ///
+    /// Requests that have arrived are still handed out. Later ones fail with
+    /// [`Error::Refused`](crate::Error::Refused), and this end can make no new call. To bound the time,
+    /// wait for [`closed`](Self::closed) with a timeout, and then shut down.
+    pub fn graceful_shutdown(&self) {
+        self.driver().with(|it| it.close_gracefully(self.driver().now()));
+    }
+
+    /// Waits until both ends have closed, whichever began, and gives what [`close`](Self::close) does.
+    pub fn closed(&self, timeout: impl Into<Option<Duration>>) -> Result<Ledger> {
+        self.driver().wait(timeout.into(), |it| it.closed())
     }
 
     /// [Shuts down](Self::shutdown), and waits for the peer to close too. Gives which messages its
     /// application had taken by then: it can still take the others.
     pub fn close(&self) -> Result<Ledger> {
         self.shutdown();
-        self.driver().wait(None, |it| it.closed())
+        self.closed(None)
     }
 
     /// Fails the channel at once, at both ends.
@@ -121,7 +182,12 @@ impl Channel {
 
     /// The longest message that [`send`](Self::send) takes, at either end.
     pub fn max_message(&self) -> usize {
-        self.driver().with(|it| it.max_message())
+        self.driver().inspect(Machine::max_message)
+    }
+
+    /// The longest header of a request or response, at either end.
+    pub fn max_header(&self) -> usize {
+        self.driver().inspect(Machine::max_header)
     }
 
     /// The peer's address.
@@ -139,8 +205,8 @@ impl Channel {
         self.driver().connection.counters()
     }
 
-    pub(crate) fn new(driver: Driver) -> Self {
-        Self(Arc::new(Owner(Arc::new(driver))))
+    pub(crate) fn new(driver: Arc<Driver>) -> Self {
+        Self(Arc::new(Owner(driver)))
     }
 
     pub(crate) fn call_until(
@@ -149,17 +215,31 @@ impl Channel {
         window: u32,
         deadline: Option<Instant>,
     ) -> Result<Call> {
-        let id = self.driver().with(|it| it.call(request, window, deadline));
-        Ok(Call::new(self.clone(), id?))
+        Ok(Call::plain(self, self.start_call(&[], request, Window::Limit(window), deadline)?))
     }
 
     #[inline]
     pub(crate) fn driver(&self) -> &Arc<Driver> {
         &self.0.0
     }
+
+    fn start_call(
+        &self,
+        header: &[u8],
+        body: Bytes,
+        window: Window,
+        deadline: Option<Instant>,
+    ) -> Result<CallId> {
+        self.driver().with(|it| it.call_with_header(header, body, window, deadline))
+    }
+
+    fn after(&self, timeout: Option<Duration>) -> Option<Instant> {
+        timeout.and_then(|timeout| self.driver().now().checked_add(timeout))
+    }
 }
 
-/// These work on any executor. They are quickest on a channel that tokio drives.
+/// These work on any executor. They are quickest on tokio with the `tokio` feature, and yield now and then
+/// even if they never have to wait.
 impl Channel {
     /// [`send`](Self::send) as a future.
     pub async fn send_async(&self, stream: u16, message: &[u8]) -> Result<Ticket> {
@@ -184,26 +264,37 @@ impl Channel {
 
     /// [`request`](Self::request) as a future.
     pub async fn request_async(&self) -> Result<Option<Request>> {
-        let request = self.driver().wait_async(Machine::request).await?;
-        Ok(request.map(|request| Request::new(self.clone(), request)))
+        let request = self.driver().wait_async(Machine::request_with_header).await?;
+        Ok(request.map(|request| Request::whole(self, request)))
+    }
+
+    /// [`unread_request`](Self::unread_request) as a future.
+    pub async fn unread_request_async(&self) -> Result<Option<Request<Unread>>> {
+        let request = self.driver().wait_async(Machine::unread_request).await?;
+        Ok(request.map(|request| Request::unread(self, request)))
+    }
+
+    /// [`ready`](Self::ready) as a future.
+    pub async fn ready_async(&self) -> Result<()> {
+        self.driver().wait_async(|it| it.ready()).await
+    }
+
+    /// [`closed`](Self::closed) as a future.
+    pub async fn closed_async(&self) -> Result<Ledger> {
+        self.driver().wait_async(|it| it.closed()).await
     }
 
     /// [`close`](Self::close) as a future.
     pub async fn close_async(&self) -> Result<Ledger> {
         self.shutdown();
-        self.driver().wait_async(|it| it.closed()).await
-    }
-}
-
-impl Owner {
-    fn shutdown(&self) {
-        self.0.with(|it| it.close(Instant::now()));
+        self.closed_async().await
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.shutdown();
+        // An endpoint drops channels under its lock.
+        self.0.with_deferred(|it| it.close(self.0.now()));
     }
 }
 
@@ -212,8 +303,4 @@ impl fmt::Debug for Channel {
         let connection = &self.driver().connection;
         f.debug_tuple("Channel").field(connection).finish()
     }
-}
-
-pub(crate) fn from_now(timeout: Option<Duration>) -> Option<Instant> {
-    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
 }

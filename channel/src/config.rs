@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{driver::Machine, wire::Limits};
+use crate::{machine::Machine, wire::Limits};
 
 /// The settings of a channel, or of all those that a listener accepts. The ends need not agree.
 ///
@@ -14,6 +14,7 @@ use crate::{driver::Machine, wire::Limits};
 pub struct Config {
     transport: iwarp::Config,
     limits: Limits,
+    budget: Option<u64>,
     pub(crate) early: bool,
     pub(crate) close_timeout: Duration,
 }
@@ -60,6 +61,21 @@ impl Config {
         self
     }
 
+    /// How many bytes this end's calls may hold, for each of these:
+    ///
+    /// | Bytes of | Beyond the budget |
+    /// |---|---|
+    /// | Requests that the server has not read | Large requests wait, and so does [`ready`](crate::Channel::ready) |
+    /// | Responses that are being read into the channel's memory | Further ones wait at the server |
+    /// | Requests in the channel's memory that are not yet answered | Further large ones wait at the client |
+    /// | Responses that the client has not read | No request is handed out |
+    ///
+    /// Default: four times [`max_body`](Self::max_body). It is never less than that one body.
+    pub fn budget(mut self, bytes: u64) -> Self {
+        self.budget = Some(bytes);
+        self
+    }
+
     /// Whether the response to a first call may come before the initiator has sent an FPDU, which
     /// RFC 5044 section 7.1.2 forbids. It does only if both ends allow it. Default: yes.
     pub fn early(mut self, early: bool) -> Self {
@@ -77,9 +93,15 @@ impl Config {
         self.limits.at_least_minimum()
     }
 
+    /// Applies what the hello does not state.
+    pub(crate) fn tune<E>(&self, mut machine: Machine<E>) -> Machine<E> {
+        self.budget.inspect(|&bytes| machine.set_budget(bytes));
+        machine
+    }
+
     pub(crate) fn connection(&self) -> iwarp::Config {
         let limits = self.limits();
-        let sends = Machine::MAX_SENDS + 2 * usize::from(limits.calls);
+        let sends = Machine::<()>::MAX_SENDS + 2 * usize::from(limits.calls);
         // A hello is mere parameters, unless it holds a first call.
         let transport = self.transport.clone().reconnect(true);
         transport.queue_depths(sends, limits.receives.into())
@@ -99,6 +121,7 @@ impl Default for Config {
                 stream_window: 256 << 10,
                 max_body: 16 << 20,
             },
+            budget: None,
             early: true,
             close_timeout: Duration::from_secs(30),
         }

@@ -1,7 +1,8 @@
 //! The initiator's side of startup.
 
 use std::{
-    net::ToSocketAddrs,
+    io,
+    net::{SocketAddr, ToSocketAddrs},
     time::{Duration, Instant},
 };
 
@@ -10,7 +11,6 @@ use iwarp::{Backend, CompletionQueue, Connection, Outgoing, Pool, policy::Tolera
 
 use crate::{
     Call, Channel, Config, HelloError, Result,
-    channel::from_now,
     driver::{Driver, Machine},
     error::io_error,
     wire::{Hello, Limits},
@@ -19,7 +19,7 @@ use crate::{
 impl Channel {
     /// Connects to a [`Listener`](crate::Listener).
     pub fn connect(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
-        Ok(Self::dial(address, config, None)?.0)
+        Ok(Dial::new(config, None)?.connect(address)?.0)
     }
 
     /// Connects, and starts a [call](Self::call) whose `deadline` counts from now.
@@ -33,121 +33,107 @@ impl Channel {
         request: impl Into<Bytes>,
         deadline: impl Into<Option<Duration>>,
     ) -> Result<(Self, Call)> {
-        let first = FirstCall::new(request.into(), deadline.into());
-        first.start(Self::dial(address, config, Some(&first))?)
+        let first = FirstCall { request: request.into(), repeatable: false };
+        let dial = Dial::new(config, Some(&first))?.within(deadline.into());
+        dial.call(&first, dial.connect(address)?)
     }
 
-    /// Like [`connect_and_call`](Self::connect_and_call), for a short request that does no harm if
-    /// it is sent twice. It rides in the MPA Request on either back end.
-    pub(crate) fn connect_and_introduce(
-        address: impl ToSocketAddrs,
+    /// [`connect`](Self::connect) on tokio, which a host name does not block.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_async(
+        address: impl tokio::net::ToSocketAddrs,
         config: &Config,
-        request: impl Into<Bytes>,
-        deadline: Duration,
-    ) -> Result<(Self, Call)> {
-        let first =
-            FirstCall { repeatable: true, ..FirstCall::new(request.into(), Some(deadline)) };
-        first.start(Self::dial(address, config, Some(&first))?)
+    ) -> Result<Self> {
+        let addresses = resolved(tokio::net::lookup_host(address).await)?;
+        Ok(Dial::new(config, None)?.connect_async(&addresses).await?.0)
     }
 
-    fn dial(
-        address: impl ToSocketAddrs,
-        config: &Config,
-        first: Option<&FirstCall>,
-    ) -> Result<(Self, Option<Call>)> {
-        let (dial, outgoing) = Dial::new(address, config, first)?;
-        let connection = outgoing.connect(&dial.hello.emit())?;
-        let (channel, call) = dial.finish(connection)?;
-        channel.driver().spawn_thread()?;
-        Ok((channel, call))
-    }
-}
-
-/// A task of the current runtime drives these channels. The runtime needs I/O and time enabled.
-/// Resolving a host name blocks.
-#[cfg(feature = "tokio")]
-impl Channel {
-    /// [`connect`](Self::connect) on tokio.
-    pub async fn connect_async(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
-        Ok(Self::dial_async(address, config, None).await?.0)
-    }
-
-    /// [`connect_and_call`](Self::connect_and_call) on tokio.
+    /// [`connect_and_call`](Self::connect_and_call) on tokio, which a host name does not block.
+    #[cfg(feature = "tokio")]
     pub async fn connect_and_call_async(
-        address: impl ToSocketAddrs,
+        address: impl tokio::net::ToSocketAddrs,
         config: &Config,
         request: impl Into<Bytes>,
         deadline: impl Into<Option<Duration>>,
     ) -> Result<(Self, Call)> {
-        let first = FirstCall::new(request.into(), deadline.into());
-        first.start(Self::dial_async(address, config, Some(&first)).await?)
+        let first = FirstCall { request: request.into(), repeatable: false };
+        let dial = Dial::new(config, Some(&first))?.within(deadline.into());
+        let addresses = resolved(tokio::net::lookup_host(address).await)?;
+        dial.call(&first, dial.connect_async(&addresses).await?)
     }
 
-    async fn dial_async(
-        address: impl ToSocketAddrs,
+    /// Like [`connect_and_call`](Self::connect_and_call), for a short request that does no
+    /// harm if it is sent twice. It rides in the MPA Request on either back end.
+    pub(crate) async fn connect_and_introduce(
+        address: SocketAddr,
         config: &Config,
-        first: Option<&FirstCall>,
-    ) -> Result<(Self, Option<Call>)> {
-        let (dial, outgoing) = Dial::new(address, config, first)?;
-        let connection = outgoing.connect_async(&dial.hello.emit()).await?;
-        let (channel, call) = dial.finish(connection)?;
-        channel.driver().spawn_task();
-        Ok((channel, call))
+        request: impl Into<Bytes>,
+        deadline: Duration,
+    ) -> Result<(Self, Call)> {
+        let first = FirstCall { request: request.into(), repeatable: true };
+        let dial = Dial::new(config, Some(&first))?.within(Some(deadline));
+        dial.call(&first, dial.connect_async(&[address]).await?)
     }
 }
 
 struct FirstCall {
     request: Bytes,
-    deadline: Option<Instant>,
     repeatable: bool,
 }
 
-/// What is needed once the Reply is in.
 struct Dial<'a> {
+    config: &'a Config,
     queue: CompletionQueue,
-    hello: Hello<'a>,
+    /// Absent if it cannot ride in a hello.
+    first: Option<&'a FirstCall>,
     deadline: Option<Instant>,
-    close_timeout: Duration,
 }
 
-impl FirstCall {
-    fn new(request: Bytes, deadline: Option<Duration>) -> Self {
-        let deadline = from_now(deadline);
-        Self { request, deadline, repeatable: false }
+/// With the first call, if that was in the hello.
+type Connected = (Channel, Option<Call>);
+
+impl<'a> Dial<'a> {
+    fn new(config: &'a Config, first: Option<&'a FirstCall>) -> Result<Self> {
+        let first = first.filter(|it| it.request.len() <= Hello::MAX_FIRST_CALL);
+        Ok(Self { config, queue: CompletionQueue::new()?, first, deadline: None })
     }
 
-    /// Makes the call in the ordinary way, if it was not in the hello.
-    fn start(&self, (channel, call): (Channel, Option<Call>)) -> Result<(Channel, Call)> {
+    fn within(self, timeout: Option<Duration>) -> Self {
+        Self { deadline: timeout.and_then(|it| self.queue.now().checked_add(it)), ..self }
+    }
+
+    fn connect(&self, address: impl ToSocketAddrs) -> Result<Connected> {
+        let (outgoing, hello) = self.prepare(&resolved(address.to_socket_addrs())?)?;
+        self.finish(outgoing.connect(&hello.emit())?, &hello)
+    }
+
+    async fn connect_async(&self, addresses: &[SocketAddr]) -> Result<Connected> {
+        let (outgoing, hello) = self.prepare(addresses)?;
+        self.finish(outgoing.connect_async(&hello.emit()).await?, &hello)
+    }
+
+    /// Makes the first call in the ordinary way, if it was not in the hello.
+    fn call(&self, first: &FirstCall, (channel, call): Connected) -> Result<(Channel, Call)> {
         let call = match call {
             Some(call) => call,
-            None => channel.call_until(self.request.clone(), u32::MAX, self.deadline)?,
+            None => channel.call_until(first.request.clone(), u32::MAX, self.deadline)?,
         };
         Ok((channel, call))
     }
-}
 
-impl<'a> Dial<'a> {
-    fn new(
-        address: impl ToSocketAddrs,
-        config: &Config,
-        first: Option<&'a FirstCall>,
-    ) -> Result<(Self, Outgoing)> {
-        let mut first = first.filter(|it| it.request.len() <= Hello::MAX_FIRST_CALL);
+    fn prepare(&self, addresses: &[SocketAddr]) -> Result<(Outgoing, Hello<'a>)> {
+        let Self { config, ref queue, mut first, .. } = *self;
         let (limits, early) = (config.limits(), first.is_some() && config.early);
         let mut settings = config.connection();
         if early {
             settings = settings.policy(Tolerant);
         }
-        let addresses = address.to_socket_addrs();
-        let addresses = addresses.map_err(|cause| io_error("resolving the address", cause))?;
-        let addresses: Vec<_> = addresses.collect();
-        let queue = CompletionQueue::without_helper()?;
-        let mut outgoing = Outgoing::new(&addresses[..], &queue, &settings)?;
+        let mut outgoing = Outgoing::new(addresses, queue, &settings)?;
         if first.is_some_and(|it| !it.repeatable) {
             // A card's driver may send the Request twice, and cannot be told not to.
             match outgoing.backend() {
                 Backend::Rnic => first = None,
-                _ => outgoing = Outgoing::new(&addresses[..], &queue, &settings.reconnect(false))?,
+                _ => outgoing = Outgoing::new(addresses, queue, &settings.reconnect(false))?,
             }
         }
         post_receives(&outgoing, &limits)?;
@@ -157,27 +143,26 @@ impl<'a> Dial<'a> {
             limits,
             first_call: first.map(|it| (limits.max_body, &it.request[..])),
         };
-        let dial = Self {
-            queue,
-            hello,
-            deadline: first.and_then(|it| it.deadline),
-            close_timeout: config.close_timeout,
-        };
-        Ok((dial, outgoing))
+        Ok((outgoing, hello))
     }
 
-    fn finish(self, connection: Connection) -> Result<(Channel, Option<Call>)> {
+    fn finish(&self, connection: Connection, hello: &Hello<'_>) -> Result<Connected> {
         let reply = connection.peer_private_data();
         let reply = Hello::parse(&reply)?;
-        if reply.version > self.hello.version {
+        if reply.version > hello.version {
             return Err(HelloError::Version(reply.version).into());
         }
         let (machine, first) =
-            Machine::initiator(&self.hello, &reply, self.deadline, self.close_timeout);
-        let channel = Channel::new(Driver::new(connection, self.queue, machine));
-        let call = first.map(|id| Call::new(channel.clone(), id));
+            Machine::initiator(hello, &reply, self.deadline, self.config.close_timeout);
+        let channel =
+            Channel::new(Driver::start(connection, &self.queue, self.config.tune(machine)));
+        let call = first.map(|id| Call::plain(&channel, id));
         Ok((channel, call))
     }
+}
+
+fn resolved(addresses: io::Result<impl Iterator<Item = SocketAddr>>) -> Result<Vec<SocketAddr>> {
+    Ok(addresses.map_err(|cause| io_error("resolving the address", cause))?.collect())
 }
 
 /// Posts the receives that the hello is about to promise.

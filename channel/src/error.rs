@@ -51,6 +51,12 @@ pub enum Error {
     /// The server dropped the request.
     #[error("the server dropped the request without a response")]
     Unanswered,
+    /// The server is closing, and did not serve the call. It is safe to make it again elsewhere.
+    #[error("the server is closing, and refused the call")]
+    Refused,
+    /// The client gave the call up before its request was read.
+    #[error("the client cancelled the call")]
+    Cancelled,
     /// The timeout passed to this method ran out. Nothing was done, and it can be repeated.
     #[error("timed out")]
     Elapsed,

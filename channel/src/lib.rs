@@ -9,12 +9,15 @@ mod driver;
 mod error;
 mod listener;
 pub mod machine;
+mod request;
+mod wakers;
 pub mod wire;
 
 pub use bytes::Bytes;
-pub use call::{Call, Request};
+pub use call::{Call, Response};
 pub use channel::Channel;
 pub use config::Config;
 pub use error::{Cause, Entry, Error, HelloError, Ledger, Result, Violation};
 pub use listener::Listener;
 pub use machine::Ticket;
+pub use request::{Request, Unread};

@@ -48,19 +48,15 @@ impl Listener {
                 None => self.inner.accept()?,
             };
             if let Some(channel) = self.answer(incoming)? {
-                channel.driver().spawn_thread()?;
                 return Ok(channel);
             }
         }
     }
 
-    /// Waits for the next channel on tokio. A task of the current runtime drives it, and the
-    /// runtime needs I/O and time enabled. Dropping the future loses nothing.
-    #[cfg(feature = "tokio")]
+    /// Waits for the next channel in a task. Dropping the future loses nothing.
     pub async fn accept_async(&self) -> Result<Channel> {
         loop {
             if let Some(channel) = self.answer(self.inner.accept_async().await?)? {
-                channel.driver().spawn_task();
                 return Ok(channel);
             }
         }
@@ -94,7 +90,7 @@ impl Listener {
             false => incoming.policy(Tolerant),
         };
         let limits = self.config.limits();
-        let queue = CompletionQueue::without_helper()?;
+        let queue = CompletionQueue::new()?;
         let accepting = incoming.prepare(&queue)?;
         post_receives(&accepting, &limits)?;
         let reply = Hello {
@@ -105,6 +101,6 @@ impl Listener {
         };
         let connection = accepting.accept(&reply.emit())?;
         let machine = Machine::responder(limits, request, self.config.close_timeout);
-        Ok(Channel::new(Driver::new(connection, queue, machine)))
+        Ok(Channel::new(Driver::start(connection, &queue, self.config.tune(machine))))
     }
 }

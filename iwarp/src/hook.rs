@@ -13,6 +13,7 @@ use std::{
 };
 
 use iwarp_engine::{Events, Next, Ran, Registration, Signal, Task, Turn, WaiterId, contain};
+use parking_lot::Mutex;
 
 use crate::{completion::Completion, error::Result, queue::CompletionQueue};
 
@@ -50,7 +51,9 @@ use crate::{completion::Completion, error::Result, queue::CompletionQueue};
 /// ```
 pub struct Hook {
     queue: CompletionQueue,
-    task: Arc<HandlerTask>,
+    place: Arc<Place>,
+    /// Only the shard keeps it, so that a queue with no thread can let go of the handler.
+    task: Weak<HandlerTask>,
     waker: Waker,
     id: WaiterId,
 }
@@ -76,8 +79,12 @@ pub enum Handled {
 
 struct HandlerTask {
     handler: Weak<dyn Handler>,
-    registration: Registration,
+    kept: Mutex<Option<Arc<dyn Handler>>>,
+    /// It must outlast a run that drops the hook.
+    _place: Arc<Place>,
 }
+
+struct Place(Registration);
 
 /// The waker of a future that a thread blocks on.
 #[derive(Default)]
@@ -89,10 +96,21 @@ struct Blocked {
 impl Hook {
     /// A hook for `handler`, which usually owns it. Nobody else should take the queue's completions.
     pub fn new(queue: &CompletionQueue, handler: Weak<dyn Handler>) -> Self {
-        let task =
-            Arc::new(HandlerTask { handler, registration: queue.0.waiting.shard.register() });
-        task.registration.start(task.clone());
-        Self { queue: queue.clone(), waker: task.clone().into(), task, id: WaiterId::unique() }
+        let place = Arc::new(Place(queue.0.waiting.shard.register()));
+        let task = Arc::new(HandlerTask { handler, kept: Mutex::new(None), _place: place.clone() });
+        place.0.start(task.clone());
+        let (task, waker) = (Arc::downgrade(&task), place.clone().into());
+        Self { queue: queue.clone(), place, task, waker, id: WaiterId::unique() }
+    }
+
+    /// Sets whether the handler is kept alive while the application has no handle to it, as one that
+    /// closes in the background must be. A new hook does not keep it.
+    pub fn keep_alive(&self, keep: bool) {
+        if let Some(task) = self.task.upgrade() {
+            let kept = task.handler.upgrade().filter(|_| keep);
+            let former = std::mem::replace(&mut *task.kept.lock(), kept);
+            drop(former);
+        }
     }
 
     /// Appends the queue's completions to `out`, and has the handler run when there is another. It does
@@ -116,14 +134,14 @@ impl Hook {
     /// next waits, or a worker thread takes over.
     pub fn schedule(&self) {
         if self.is_usable() {
-            self.task.registration.wake_soon();
+            self.place.0.wake_soon();
         }
     }
 
     /// Has the handler run once `deadline` has passed, in place of any other deadline.
     pub fn set_deadline(&self, deadline: Option<Instant>) {
         if self.is_usable() {
-            self.task.registration.set_deadline(deadline);
+            self.place.0.set_deadline(deadline);
         }
     }
 
@@ -182,7 +200,7 @@ impl CompletionQueue {
 impl Drop for Hook {
     fn drop(&mut self) {
         self.disarm();
-        self.task.registration.stop();
+        self.place.0.stop();
     }
 }
 
@@ -205,9 +223,9 @@ impl Task for HandlerTask {
     }
 }
 
-impl Wake for HandlerTask {
+impl Wake for Place {
     fn wake(self: Arc<Self>) {
-        self.registration.wake_next();
+        self.0.wake_next();
     }
 }
 

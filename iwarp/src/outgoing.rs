@@ -113,17 +113,17 @@ impl Outgoing {
         Ok(Replied(connection))
     }
 
-    /// [`connect`](Self::connect) in a task. Dropping the future closes the connection.
+    /// [`connect`](Self::connect) in a task. Dropping the future aborts the connection.
     pub async fn connect_async(self, private_data: &[u8]) -> Result<Connection> {
         let connection = self.start(private_data)?;
-        replied(connection.wait_for_async(Milestone::Replied).await, &connection)?;
+        replied(await_reply(&connection).await, &connection)?;
         Ok(connection)
     }
 
     /// [`request`](Self::request) in a task. Dropping the future aborts the connection.
     pub async fn request_async(self, private_data: &[u8]) -> Result<Replied> {
         let connection = self.begin(private_data, AfterReply::Pause)?;
-        connection.wait_for_async(Milestone::Replied).await?;
+        await_reply(&connection).await?;
         Ok(Replied(connection))
     }
 
@@ -170,6 +170,22 @@ impl Deref for Replied {
     fn deref(&self) -> &Connection {
         &self.0
     }
+}
+
+/// Dropping the future aborts the connection, which a mere close would leave waiting for the Reply.
+async fn await_reply(connection: &Connection) -> Result<()> {
+    struct Abort<'a>(&'a Connection);
+
+    impl Drop for Abort<'_> {
+        fn drop(&mut self) {
+            self.0.abort();
+        }
+    }
+
+    let abort = Abort(connection);
+    let result = connection.wait_for_async(Milestone::Replied).await;
+    std::mem::forget(abort);
+    result
 }
 
 /// A connection that failed only after it had carried traffic did connect, however late the caller

@@ -75,6 +75,21 @@ fn the_turn_that_receives_a_message_runs_the_handler() {
 }
 
 #[test]
+fn a_handler_that_is_kept_alive_can_end_itself() {
+    let (queue, (sender, runs)) = (CompletionQueue::new().unwrap(), mpsc::channel());
+    let probe = Probe::new(&queue, move |hook| {
+        hook.keep_alive(false);
+        sender.send(()).unwrap();
+    });
+    probe.hook.keep_alive(true);
+    probe.hook.arm_and_take(&mut Vec::new());
+    drop(probe);
+    queue.notify(0);
+    let ended = Err(mpsc::RecvTimeoutError::Disconnected);
+    assert_eq!([(); 2].map(|()| runs.recv_timeout(PATIENCE)), [Ok(()), ended]);
+}
+
+#[test]
 fn another_thread_wakes_a_blocked_future() {
     let (queue, mut waking) = (CompletionQueue::new().unwrap(), None);
     let future = poll_fn(|cx| {

@@ -16,6 +16,8 @@
 //! ```
 
 mod hosts;
+mod introduction;
+mod service;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -25,24 +27,24 @@ use std::{
     pin::pin,
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
-    thread::{self, JoinHandle, Thread},
+    thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 
-use self::hosts::Hosts;
+use self::{hosts::Hosts, service::Service};
 use crate::{Channel, Config, Error, Ledger, Listener, Result, Ticket, error::io_error};
 
-/// One host's end of all its datagram traffic. Dropping it closes its channels in the background.
+/// One host's end of all its datagram traffic. Dropping it ends its thread and its dials, and
+/// closes its channels in the background.
 ///
 /// Other hosts know it by its TCP port and the IP address that its connections come from, so it
 /// must listen on that address or on the wildcard, and no NAT may lie between.
 #[derive(Debug)]
 pub struct Endpoint {
     hosts: Arc<Hosts>,
-    stop: mio::Waker,
-    acceptor: Option<JoinHandle<()>>,
+    service: Service,
 }
 
 /// Where a datagram goes to, or comes from.
@@ -73,19 +75,9 @@ impl Endpoint {
         config: &Config,
         capacity: usize,
     ) -> Result<Self> {
-        let mut listener = Listener::bind(address, config)?;
-        let hosts = Arc::new(Hosts::new(listener.local_addr(), config.clone(), capacity));
-        let start = || {
-            let poll = mio::Poll::new()?;
-            let (registry, interest) = (poll.registry(), mio::Interest::READABLE);
-            registry.register(&mut listener.inner, mio::Token(0), interest)?;
-            let stop = mio::Waker::new(registry, STOP)?;
-            let (thread, serving) = (thread::Builder::new(), hosts.clone());
-            let thread = thread.name("iwarp-endpoint".into());
-            let acceptor = Some(thread.spawn(move || serve(&listener, poll, &serving))?);
-            Ok(Self { hosts, stop, acceptor })
-        };
-        start().map_err(|cause| io_error("starting an endpoint", cause))
+        let started = Service::start(Listener::bind(address, config)?, config, capacity);
+        let (service, hosts) = started.map_err(|cause| io_error("starting an endpoint", cause))?;
+        Ok(Self { hosts, service })
     }
 
     /// The address, with the port that the system chose if 0 was asked for.
@@ -145,24 +137,9 @@ impl Endpoint {
     }
 
     /// Closes every channel, and gives for each host what became of the datagrams sent to it.
-    pub fn close(mut self) -> Vec<(SocketAddr, Result<Ledger>)> {
-        self.stop_accepting();
+    pub fn close(self) -> Vec<(SocketAddr, Result<Ledger>)> {
+        drop(self.service);
         self.hosts.close()
-    }
-
-    fn stop_accepting(&mut self) {
-        if let Some(acceptor) = self.acceptor.take()
-            && self.stop.wake().is_ok()
-        {
-            _ = acceptor.join();
-        }
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        self.stop_accepting();
-        self.hosts.shutdown();
     }
 }
 
@@ -179,23 +156,6 @@ impl Receipt {
 }
 
 const CAPACITY: usize = 1024;
-
-const STOP: mio::Token = mio::Token(1);
-
-fn serve(listener: &Listener, mut poll: mio::Poll, hosts: &Hosts) {
-    let mut events = mio::Events::with_capacity(4);
-    while events.iter().all(|event| event.token() != STOP) {
-        let incoming = listener.inner.try_accept();
-        let timeout = incoming.is_some().then_some(Duration::ZERO);
-        if let Some(incoming) = incoming
-            && let Err(error) = hosts.accept(listener, incoming)
-        {
-            tracing::warn!("an endpoint could not accept a host: {error}");
-        }
-        // Only a signal makes this fail.
-        _ = poll.poll(&mut events, timeout);
-    }
-}
 
 fn block_on<T>(future: impl Future<Output = Result<T>>, timeout: Option<Duration>) -> Result<T> {
     struct Unpark(Thread);

@@ -1,8 +1,8 @@
 //! The channels that an endpoint receives from.
 
 use std::{
-    collections::VecDeque,
     net::SocketAddr,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -11,15 +11,15 @@ use bytes::{Buf, Bytes};
 use super::Address;
 use crate::{Channel, driver::Waiter};
 
-/// The channels that are live or hold datagrams.
-#[derive(Debug, Default)]
+/// The channels that are live or hold datagrams. A clone is cheap, and is polled with no lock held.
+#[derive(Clone, Debug, Default)]
 pub(super) struct Sources {
-    /// In the order of their turns. Each host has its channels oldest first.
-    hosts: VecDeque<(SocketAddr, Vec<Source>)>,
+    /// Each host has its channels oldest first.
+    hosts: Arc<Vec<(SocketAddr, Vec<Source>)>>,
     added: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Source {
     channel: Channel,
     serial: u64,
@@ -28,25 +28,27 @@ struct Source {
 impl Sources {
     pub(super) fn add(&mut self, host: SocketAddr, channel: Channel) {
         self.added += 1;
-        let serial = self.added;
-        let source = Source { channel, serial };
-        match self.hosts.iter_mut().find(|it| it.0 == host) {
+        let (hosts, source) =
+            (Arc::make_mut(&mut self.hosts), Source { channel, serial: self.added });
+        match hosts.iter_mut().find(|it| it.0 == host) {
             Some((_, sources)) => sources.push(source),
-            None => self.hosts.push_back((host, vec![source])),
+            None => hosts.push((host, vec![source])),
         }
     }
 
-    /// Takes a datagram from the next host that has one, or leaves a waiter for each channel.
+    /// Takes a datagram from the first host that has one, counting from `turn`, and moves that on.
+    /// Otherwise leaves a waiter for each channel.
     pub(super) fn poll(
-        &mut self,
+        &self,
         cx: &Context<'_>,
         port: u16,
+        turn: &mut usize,
         waiters: &mut Vec<Waiter>,
     ) -> Poll<(Address, Bytes)> {
         waiters.clear();
         for _ in 0..self.hosts.len() {
-            self.hosts.rotate_left(1);
-            let (host, ref sources) = self.hosts[0];
+            *turn = (*turn + 1) % self.hosts.len();
+            let (host, ref sources) = self.hosts[*turn];
             for Source { channel, .. } in sources {
                 let mut waiter = Waiter::new(channel.driver());
                 while let Poll::Ready(Ok(Some(mut it))) = waiter.poll(cx, |it| it.receive(port)) {
@@ -66,7 +68,7 @@ impl Sources {
     pub(super) fn sweep(&mut self, keep: usize) -> usize {
         let (mut live, mut ended) = (0, Vec::new());
         self.retain(|host, Source { channel, serial }| {
-            let (over, unread) = channel.driver().with(|it| (it.is_over(), it.has_messages()));
+            let (over, unread) = channel.driver().inspect(|it| (it.is_over(), it.has_messages()));
             match (over, unread) {
                 (false, _) => live += 1,
                 (true, true) => ended.push((*serial, host)),
@@ -88,7 +90,7 @@ impl Sources {
     }
 
     fn retain(&mut self, mut keep: impl FnMut(SocketAddr, &Source) -> bool) {
-        self.hosts.retain_mut(|(host, sources)| {
+        Arc::make_mut(&mut self.hosts).retain_mut(|(host, sources)| {
             sources.retain(|it| keep(*host, it));
             !sources.is_empty()
         });

@@ -1,8 +1,11 @@
 //! Hosts that come and go, at endpoints small enough to fill.
 
-use iwarp::{CompletionQueue, Outgoing};
+use iwarp::{CompletionQueue, Connection, Outgoing};
 
-use super::*;
+use super::{
+    introduction::{Introduction, Stamp},
+    *,
+};
 use crate::{connect::post_receives, wire::Hello};
 
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -51,21 +54,12 @@ fn a_refused_channel_counts_until_it_ends() {
     let mut pair = [bind(), bind()];
     pair.sort_by_key(Endpoint::local_addr);
     let [low, high] = &pair;
+    let crossing = high.hosts.begin_dial();
     low.send(0, at(high, 1), b"", PATIENCE).unwrap();
     // As if the higher had dialled at the same time, and then never sent Close.
-    let (queue, config) = (CompletionQueue::new().unwrap(), config());
-    let port = high.local_addr().port().to_be_bytes();
-    let hello = Hello {
-        version: Hello::VERSION,
-        early: false,
-        limits: config.limits(),
-        first_call: Some((0, &port)),
-    };
-    let connect = || {
-        let outgoing = Outgoing::new(low.local_addr(), &queue, &config.connection())?;
-        post_receives(&outgoing, &hello.limits)?;
-        outgoing.connect(&hello.emit())
-    };
+    let introduction = Introduction { port: high.local_addr().port(), stamp: Some(crossing) };
+    let (queue, introduction) = (CompletionQueue::new().unwrap(), introduction.emit());
+    let connect = || introduce(low, &introduction, &queue);
     let refused = connect().unwrap();
     let error = Error::from(connect().unwrap_err()).to_string();
     assert!(error.contains("too many hosts"), "{error}");
@@ -75,6 +69,44 @@ fn a_refused_channel_counts_until_it_ends() {
         assert!(began.elapsed() < PATIENCE, "{error}");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// The lower host's channel looks alive all along, as it does when the other's power fails.
+#[test]
+fn a_higher_host_that_comes_back_is_admitted_at_once() {
+    for way in ["restarted", "lost the channel", "went back to 0.1.0"] {
+        let mut pair = [bind(), bind()];
+        pair.sort_by_key(Endpoint::local_addr);
+        let [low, high] = &pair;
+        high.hosts.begin_dial();
+        low.send(0, at(high, 1), b"unread", PATIENCE).unwrap();
+        let stamp = match way {
+            "restarted" => Some(Stamp::first()),
+            "lost the channel" => Some(high.hosts.begin_dial()),
+            _ => None,
+        };
+        let request = Introduction { port: high.local_addr().port(), stamp }.emit();
+        let config = config();
+        let dial = Channel::connect_and_introduce(low.local_addr(), &config, request, PATIENCE);
+        let (channel, call) = block_on(dial, None).unwrap();
+        assert!(call.wait().is_ok(), "{way}");
+        let send = || low.send(0, at(high, 1), b"new", PATIENCE);
+        assert!(matches!(send(), Err(Error::Lost { .. })));
+        send().unwrap();
+        assert_eq!(channel.receive(1, PATIENCE).unwrap().unwrap(), "\0\0new");
+    }
+}
+
+#[test]
+fn a_dial_that_is_refused_for_one_that_never_comes_tries_again() {
+    let (near, listener) = (bind(), Listener::bind("127.0.0.1:0", &config()).unwrap());
+    let to = Address { host: listener.local_addr(), port: 1 };
+    let sending = thread::spawn(move || near.send(0, to, b"hi", PATIENCE).map(|_| near));
+    drop(listener.accept(PATIENCE).unwrap().request(PATIENCE));
+    let channel = listener.accept(PATIENCE).unwrap();
+    channel.request(PATIENCE).unwrap().unwrap().respond("").unwrap();
+    assert_eq!(channel.receive(1, PATIENCE).unwrap().unwrap(), "\0\0hi");
+    sending.join().unwrap().unwrap();
 }
 
 #[test]
@@ -117,6 +149,16 @@ fn an_introduction_may_be_sent_twice() {
         thread::sleep(Duration::from_millis(5));
     }
     assert_eq!(revisions.join().unwrap(), [2, 1]);
+}
+
+/// A connection that says hello as an endpoint does, and no more.
+fn introduce(to: &Endpoint, request: &[u8], queue: &CompletionQueue) -> iwarp::Result<Connection> {
+    let (config, first_call) = (config(), Some((0, request)));
+    let hello =
+        Hello { version: Hello::VERSION, early: false, limits: config.limits(), first_call };
+    let outgoing = Outgoing::new(to.local_addr(), queue, &config.connection())?;
+    post_receives(&outgoing, &hello.limits)?;
+    outgoing.connect(&hello.emit())
 }
 
 fn config() -> Config {

@@ -1,213 +1,210 @@
 //! Joins a machine to a connection. Both fronts run the same operations through here.
 //!
-//! One party at a time, the leader, waits on the completion queue: a thread of the application if
-//! one is waiting anyway, and otherwise the helper.
+//! Whoever drives the connection's queue runs the driver for its completions and deadlines. An
+//! operation of the application's runs it too, and posts what it can at once.
 
-mod helper;
 mod transport;
 mod waiter;
 
 use std::{
-    collections::BTreeMap,
-    task::Waker,
-    time::{Duration, Instant},
+    mem,
+    sync::{Arc, Weak},
+    time::Instant,
 };
 
-use iwarp::{Completion, CompletionQueue, Connection, Event, Exposed, Kind, SharedBuffer};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use iwarp::{
+    Completion, CompletionQueue, Connection, Event, Exposed, Handled, Handler, Hook, Kind,
+    SharedBuffer,
+};
+use parking_lot::{Mutex, MutexGuard};
 
-use self::transport::Transport;
-pub(crate) use self::waiter::Waiter;
+use self::transport::Posts;
+pub(crate) use self::waiter::{Waiter, cooperate};
 use crate::{
-    Error, Result,
-    machine::{self, Stop, Topic},
+    machine::{self, Landed, Topic},
+    wakers::{Wakers, Woken},
 };
 
 pub(crate) type Machine = machine::Machine<Exposed<SharedBuffer>>;
 
 pub(crate) struct Driver {
     pub(crate) connection: Connection,
-    queue: CompletionQueue,
+    hook: Hook,
     state: Mutex<State>,
-    /// For the threads that wait while another party leads.
-    followers: Condvar,
-    /// For the helper thread.
-    bell: Condvar,
 }
 
 struct State {
     machine: Machine,
-    /// Why this end aborted the connection, if a post was refused.
-    refusal: Option<iwarp::Error>,
+    posts: Posts,
+    /// Empty, and kept for its room.
+    completions: Vec<Completion>,
+    wakers: Wakers<Topic>,
     /// The sum of the connection's counters at the last alarm.
     moved: u64,
-    leader: Option<Leader>,
-    wakers: BTreeMap<(Topic, u64), Waker>,
-    waker_count: u64,
-    /// The operations that have had frames to send since the last flush.
-    burst: u32,
-    /// Counts the operations of the blocking front.
-    visits: u64,
-    /// The helper thread has left everything to the leader, and has stopped ticking.
-    helper_parked: bool,
-}
-
-struct Leader {
-    is_helper: bool,
-    /// The machine's deadline when it went to sleep.
+    /// The hook's deadline.
     alarm: Option<Instant>,
-    woken: bool,
+    pace: Pace,
 }
 
-/// After this many, the application is streaming, and its frames wait to share a Send.
-const LONE_POSTS: u32 = 4;
+/// When the frames of the application's next operation leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    /// At once, as may those of so many more before the next flush.
+    Lone(u8),
+    /// With those that follow: the application is streaming, or has several calls to see to.
+    Burst,
+    /// With those that have gathered. The hook is scheduled to flush them.
+    Gathering,
+}
 
-/// A peer that never pauses cannot prolong a wait of zero beyond this many completions.
-const MAX_POLLED: usize = 64;
-
-/// The ids of the completions of kind `Watch`.
-const WOKEN: u64 = 0;
-const ENDED: u64 = 1;
+const LONE: Pace = Pace::Lone(3);
 
 impl Driver {
-    pub(crate) fn new(connection: Connection, queue: CompletionQueue, machine: Machine) -> Self {
-        connection.watch(ENDED, Event::Closed);
-        let driver = Self {
+    pub(crate) fn start(
+        connection: Connection,
+        queue: &CompletionQueue,
+        machine: Machine,
+    ) -> Arc<Self> {
+        connection.watch(0, Event::Closed);
+        let state = Mutex::new(State {
+            machine,
+            posts: Posts::default(),
+            completions: Vec::new(),
+            wakers: Wakers::default(),
+            moved: 0,
+            alarm: None,
+            pace: LONE,
+        });
+        let driver = Arc::new_cyclic(|this: &Weak<Self>| Self {
             connection,
-            queue,
-            state: Mutex::new(State {
-                machine,
-                refusal: None,
-                moved: 0,
-                leader: None,
-                wakers: BTreeMap::new(),
-                waker_count: 0,
-                burst: 0,
-                visits: 0,
-                helper_parked: false,
-            }),
-            followers: Condvar::new(),
-            bell: Condvar::new(),
-        };
-        driver.with(|_| ());
+            hook: Hook::new(queue, this.clone()),
+            state,
+        });
+        // A channel closes in the background.
+        driver.hook.keep_alive(true);
+        driver.run();
         driver
+    }
+
+    /// The present, by the clock that deadlines go by.
+    pub(crate) fn now(&self) -> Instant {
+        self.hook.queue().now()
     }
 
     /// Runs an operation that never waits.
     #[inline]
     pub(crate) fn with<T>(&self, operation: impl FnOnce(&mut Machine) -> T) -> T {
-        self.run(&mut self.state.lock(), operation)
-    }
-
-    /// Runs an operation until it has a result, and drives the connection meanwhile.
-    #[inline]
-    pub(crate) fn wait<T>(
-        &self,
-        timeout: Option<Duration>,
-        mut operation: impl FnMut(&mut Machine) -> Result<T, Stop>,
-    ) -> Result<T> {
         let mut state = self.state.lock();
-        let (mut began, mut limit) = (None, None);
-        loop {
-            state.visits += 1;
-            match self.run(&mut state, &mut operation) {
-                Ok(value) => return Ok(value),
-                Err(Stop::Failed(error)) => return Err(error),
-                Err(Stop::Wait(_)) if limit == Some(Duration::ZERO) => return Err(Error::Elapsed),
-                Err(Stop::Wait(_)) => {}
-            }
-            limit = timeout.map(|timeout| {
-                timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed())
-            });
-            self.block(&mut state, limit);
-        }
-    }
-
-    #[inline]
-    fn run<T>(&self, state: &mut State, operation: impl FnOnce(&mut Machine) -> T) -> T {
         let value = operation(&mut state.machine);
-        if self.transmit(state) && state.burst <= LONE_POSTS {
-            state.burst += 1;
-            if state.burst <= LONE_POSTS {
-                state.machine.flush();
-                self.transmit(state);
-            } else {
-                self.rouse_helper(state);
-            }
-        }
-        let changed = self.announce(state);
-        if let Some(leader) = &mut state.leader
-            && (changed || leader.alarm != state.machine.poll_timeout())
-        {
-            self.wake(leader);
-        }
+        self.transmit_or_gather(&mut state);
+        self.unlock(state);
         value
     }
 
-    /// One round of waiting, which may end for any reason.
-    fn block(&self, state: &mut MutexGuard<'_, State>, limit: Option<Duration>) {
-        if state.leader.is_none() {
-            self.lead(state, false, limit);
-            return self.unpark_helper(state);
-        }
-        self.flush(state);
-        match limit {
-            Some(limit) => _ = self.followers.wait_for(state, limit),
-            None => self.followers.wait(state),
-        }
+    /// Like [`with`](Self::with), for a caller that may hold a lock. The hook wakes those concerned.
+    pub(crate) fn with_deferred<T>(&self, operation: impl FnOnce(&mut Machine) -> T) -> T {
+        let mut state = self.state.lock();
+        let value = operation(&mut state.machine);
+        self.flush(&mut state);
+        drop(state);
+        self.hook.schedule();
+        value
     }
 
-    /// Acts on the next completion or, with a limit of zero, on those that are there.
-    fn lead(&self, state: &mut MutexGuard<'_, State>, is_helper: bool, limit: Option<Duration>) {
-        for _ in 0..MAX_POLLED {
-            if !self.lead_once(state, is_helper, limit) || limit != Some(Duration::ZERO) {
-                return;
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&Machine) -> T) -> T {
+        look(&self.state.lock().machine)
+    }
+
+    #[inline]
+    fn transmit_or_gather(&self, state: &mut State) {
+        if !self.transmit(state) {
+            return;
+        }
+        match state.pace {
+            Pace::Gathering => {}
+            Pace::Burst => {
+                state.pace = Pace::Gathering;
+                self.hook.schedule();
+            }
+            Pace::Lone(more) => {
+                self.flush(state);
+                state.pace = more.checked_sub(1).map_or(Pace::Burst, Pace::Lone);
             }
         }
     }
 
-    /// Gives whether a completion came.
-    fn lead_once(
-        &self,
-        state: &mut MutexGuard<'_, State>,
-        is_helper: bool,
-        limit: Option<Duration>,
-    ) -> bool {
-        let alarm = self.take_lead(state, is_helper);
-        let alarm = alarm.map(|alarm| alarm.saturating_duration_since(Instant::now()));
-        let limit = limit.into_iter().chain(alarm).min();
-        let completion = MutexGuard::unlocked(state, || self.queue.wait(limit).ok());
-        state.leader = None;
-        let came = completion.is_some();
-        self.handle(state, completion);
-        came
+    fn flush(&self, state: &mut State) {
+        state.pace = LONE;
+        while self.transmit_with(state, Machine::flush) {}
     }
 
-    /// Gives when the new leader must wake.
-    fn take_lead(&self, state: &mut State, is_helper: bool) -> Option<Instant> {
-        self.flush(state);
-        let alarm = state.machine.poll_timeout();
-        state.leader = Some(Leader { is_helper, alarm, woken: false });
-        alarm
+    /// Posts what is due. Gives whether frames are left to gather.
+    #[inline]
+    fn transmit(&self, state: &mut State) -> bool {
+        self.transmit_with(state, |_| {})
     }
 
-    fn handle(&self, state: &mut State, completion: Option<Completion>) {
-        if let Some(completion) = completion {
-            self.complete(state, completion);
+    /// The same, with a step between writing the frames and posting them.
+    #[inline]
+    fn transmit_with(&self, state: &mut State, step: impl Fn(&mut Machine)) -> bool {
+        loop {
+            let State { machine, posts, .. } = state;
+            let open = machine.transmit(&mut posts.to(&self.connection)) && {
+                step(machine);
+                machine.transmit(&mut posts.to(&self.connection))
+            };
+            if posts.is_empty() {
+                return open;
+            }
+            self.post(state);
         }
+    }
+
+    #[inline(never)]
+    fn post(&self, state: &mut State) {
+        // A Send completes as it is posted, and that is no reason to wake another thread.
+        self.hook.disarm();
+        state.posts.to(&self.connection).post();
+        self.take_completions(state);
+    }
+
+    fn take_completions(&self, state: &mut State) {
+        let mut completions = mem::take(&mut state.completions);
+        self.hook.arm_and_take(&mut completions);
+        completions.drain(..).for_each(|completion| self.complete(state, completion));
+        state.completions = completions;
+    }
+
+    fn complete(&self, State { machine, posts, .. }: &mut State, completion: Completion) {
+        let closed = completion.is_closed();
+        let Completion { id, kind, result, memory, .. } = completion;
+        // Only the watch for the connection's end has none.
+        let Some(buffer) = memory.into_buffer() else {
+            return machine.handle_end(posts.refusal.take().or(result.err()));
+        };
+        match (kind, result) {
+            // It is not acted on: messages that came before the failure may be behind it.
+            (_, Err(_)) => posts.released.push(Landed::Sink(buffer)),
+            (Kind::Send, _) => machine.handle_sent(buffer),
+            (Kind::Read, _) => machine.handle_read(id, buffer),
+            _ if closed => {}
+            _ => {
+                machine.handle_packet(&buffer, || self.now());
+                posts.to(&self.connection).receive(buffer);
+            }
+        }
+    }
+
+    fn handle_timeout(&self, state: &mut State) {
         if let Some(alarm) = state.machine.poll_timeout()
-            && let now = Instant::now()
+            && let now = self.now()
             && alarm <= now
         {
-            if self.has_moved(state) {
+            if state.machine.check_open().is_err() && self.has_moved(state) {
                 state.machine.handle_progress(now);
             }
             state.machine.handle_timeout(now);
         }
-        self.flush(state);
-        self.announce(state);
-        // One of them may have to lead.
-        self.followers.notify_all();
     }
 
     /// Whether the connection has moved since the last call. While TCP is delivering, the connection's
@@ -216,64 +213,58 @@ impl Driver {
         let it = self.connection.counters();
         // A device counts operations, and no bytes.
         let moved = it.bytes_sent + it.bytes_received + it.operations_sent + it.messages_received;
-        std::mem::replace(&mut state.moved, moved) != moved || self.connection.is_delivering()
+        mem::replace(&mut state.moved, moved) != moved || self.connection.is_delivering()
     }
 
-    fn complete(&self, state: &mut State, completion: Completion) {
-        let (id, machine) = (completion.id, &mut state.machine);
-        if (completion.kind, id) == (Kind::Watch, ENDED) {
-            return machine.handle_end(state.refusal.take().or(completion.result.err()));
-        }
-        // Work that fails is not acted on: messages that came before the failure may be behind it.
-        let (kind, closed) = (completion.kind, completion.is_closed());
-        let (Ok(_), Some(buffer)) = (completion.result, completion.memory.into_buffer()) else {
-            return;
-        };
-        match kind {
-            Kind::Send => machine.handle_sent(buffer),
-            Kind::Read => machine.handle_read(id, buffer),
-            _ if closed => {}
-            _ => {
-                machine.handle_packet(&buffer, Instant::now);
-                Transport::new(&self.connection, &mut state.refusal).receive(buffer);
-            }
-        }
-    }
-
-    /// Gives whether frames are left to gather.
+    /// Unlocks, and then does all that may run the application's code.
     #[inline]
-    fn transmit(&self, state: &mut State) -> bool {
-        let mut transport = Transport::new(&self.connection, &mut state.refusal);
-        state.machine.transmit(&mut transport)
-    }
-
-    fn flush(&self, state: &mut State) {
-        state.burst = 0;
-        if self.transmit(state) {
-            state.machine.flush();
-            self.transmit(state);
+    fn unlock(&self, mut state: MutexGuard<'_, State>) {
+        let alarm = state.machine.poll_timeout();
+        if state.alarm != alarm {
+            state.alarm = alarm;
+            self.hook.set_deadline(alarm);
+        }
+        let topic = state.machine.poll_topic();
+        if topic.is_some() || !state.posts.released.is_empty() {
+            self.announce(state, topic);
         }
     }
 
-    /// Wakes those who wait for what has changed. Gives whether anything has.
-    #[inline]
-    fn announce(&self, state: &mut State) -> bool {
-        let mut changed = false;
-        while let Some(topic) = state.machine.poll_topic() {
-            changed = true;
-            if !state.wakers.is_empty() {
-                state.wake_tasks(topic);
+    #[inline(never)]
+    fn announce(&self, mut state: MutexGuard<'_, State>, mut next: Option<Topic>) {
+        let (mut woken, mut calls) = (Woken::default(), 0);
+        while let Some(topic) = next {
+            match topic {
+                Topic::All => state.wakers.take_all(&mut woken),
+                topic => state.wakers.take(topic, &mut woken),
             }
+            calls += usize::from(matches!(topic, Topic::Request | Topic::Answer(_)));
+            next = state.machine.poll_topic();
         }
-        if changed {
-            self.followers.notify_all();
+        if calls > 1 && state.pace != Pace::Gathering {
+            state.pace = Pace::Burst;
         }
-        changed
+        let over = state.machine.is_over();
+        let released = mem::take(&mut state.posts.released);
+        drop(state);
+        // First, so that whoever is woken finds an arena's ranges back.
+        drop(released);
+        if over {
+            self.hook.keep_alive(false);
+        }
+        woken.wake();
     }
+}
 
-    fn wake(&self, leader: &mut Leader) {
-        if !std::mem::replace(&mut leader.woken, true) {
-            self.queue.notify(WOKEN);
-        }
+impl Handler for Driver {
+    fn run(&self) -> Handled {
+        let mut state = self.state.lock();
+        let before = state.posts.count;
+        self.take_completions(&mut state);
+        self.handle_timeout(&mut state);
+        self.flush(&mut state);
+        let posted = state.posts.count != before;
+        self.unlock(state);
+        if posted { Handled::Posted } else { Handled::Quietly }
     }
 }

@@ -1,30 +1,43 @@
 //! Memory for the requests and responses that come in.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
 
 use bytes::{Bytes, BytesMut};
 use iwarp::Buffer;
 use parking_lot::Mutex;
 
-/// Reuses the memory of bodies that the application has dropped: faulting in fresh pages costs more
-/// than the transfer. Memory never passes from one channel to another.
-pub(super) struct Bodies {
-    small: BytesMut,
-    spares: Arc<Mutex<Spares>>,
+/// Where a request or response came to lie.
+#[derive(Debug)]
+pub enum Landed {
+    /// In the channel's own memory.
+    Own(Bytes),
+    /// In the sink that the application gave, whose length is now that of the body.
+    Sink(Buffer),
 }
 
-/// The Reads under way for one kind of body. A few fill the connection, and more would only spread
-/// the data over more memory than the cache holds.
+/// Reuses the memory of bodies that the application has dropped: faulting in fresh pages costs more
+/// than the transfer. Memory never passes from one channel to another.
 #[derive(Default)]
-pub(super) struct ReadAhead {
-    count: usize,
-    bytes: u64,
+pub(super) struct Bodies {
+    small: BytesMut,
+    /// Absent while the channel is idle, so that what is dropped then is freed.
+    reuse: Option<Reuse>,
+}
+
+struct Reuse {
+    spares: Arc<Mutex<Spares>>,
+    /// When the spares are freed, unless a large body has come since that was planned.
+    until: Instant,
+    active: bool,
 }
 
 struct Spares {
     /// Oldest first.
     buffers: Vec<Buffer>,
-    max_bytes: usize,
+    max_bytes: u64,
 }
 
 struct Lent {
@@ -33,54 +46,65 @@ struct Lent {
 }
 
 const MAX_SPARES: usize = 64;
-const READ_AHEAD: u64 = 4 << 20;
+const IDLE: Duration = Duration::from_millis(500);
 
 impl Bodies {
-    pub(super) fn new(max_bytes: usize) -> Self {
-        let buffers = Vec::new();
-        Self { small: BytesMut::new(), spares: Arc::new(Mutex::new(Spares { buffers, max_bytes })) }
+    pub(super) fn copy(&mut self, bytes: &[u8]) -> Bytes {
+        copy(&mut self.small, bytes)
     }
 
-    pub(super) fn copy(&mut self, body: &[u8]) -> Bytes {
-        self.small.extend_from_slice(body);
-        self.small.split().freeze()
+    /// A header and a small body, in one allocation.
+    pub(super) fn copy_both(&mut self, header: &[u8], body: &[u8]) -> (Bytes, Bytes) {
+        self.small.reserve(header.len() + body.len());
+        (self.copy(header), self.copy(body))
+    }
+
+    /// Notes that a large body is coming. Gives when to [`trim`](Self::trim).
+    pub(super) fn keep_spares(&mut self, max_bytes: u64, now: impl Fn() -> Instant) -> Instant {
+        let reuse = self.reuse.get_or_insert_with(|| Reuse {
+            spares: Arc::new(Mutex::new(Spares { buffers: Vec::new(), max_bytes })),
+            until: now() + IDLE,
+            active: false,
+        });
+        reuse.active = true;
+        reuse.until
+    }
+
+    /// Frees the spares of an idle channel. Otherwise gives when to look again.
+    pub(super) fn trim(&mut self, now: Instant) -> Option<Instant> {
+        self.reuse.take_if(|reuse| reuse.until <= now && !reuse.active);
+        let reuse = self.reuse.as_mut()?;
+        if reuse.until <= now {
+            (reuse.until, reuse.active) = (now + IDLE, false);
+        }
+        Some(reuse.until)
     }
 
     /// A buffer to read `len` bytes into.
     pub(super) fn sink(&self, len: usize) -> Buffer {
         let fits = |spare: &Buffer| (spare.capacity() / 2..=spare.capacity()).contains(&len);
-        let spares = &mut self.spares.lock().buffers;
-        let mut sink = match spares.iter().rposition(fits) {
-            Some(index) => spares.remove(index),
-            None => Buffer::zeroed(len),
-        };
+        let spare = self.reuse.as_ref().and_then(|reuse| {
+            let spares = &mut reuse.spares.lock().buffers;
+            spares.iter().rposition(fits).map(|index| spares.remove(index))
+        });
+        let mut sink = spare.unwrap_or_else(|| Buffer::zeroed(len));
         sink.set_len(len);
         sink
     }
 
     pub(super) fn wrap(&self, sink: Buffer) -> Bytes {
-        Bytes::from_owner(Lent { buffer: Some(sink), home: Arc::downgrade(&self.spares) })
+        let home = self.reuse.as_ref().map(|reuse| Arc::downgrade(&reuse.spares));
+        Bytes::from_owner(Lent { buffer: Some(sink), home: home.unwrap_or_default() })
     }
 }
 
-impl ReadAhead {
-    /// Gives whether a Read of `len` bytes may start, and counts it if so.
-    pub(super) fn start(&mut self, len: u64) -> bool {
-        let allowed = self.count < 2 || self.bytes + len <= READ_AHEAD;
-        if allowed {
-            self.count += 1;
-            self.bytes += len;
+/// With no copy.
+impl From<Landed> for Bytes {
+    fn from(landed: Landed) -> Self {
+        match landed {
+            Landed::Own(bytes) => bytes,
+            Landed::Sink(buffer) => buffer.into(),
         }
-        allowed
-    }
-
-    pub(super) fn finish(&mut self, body: &[u8]) {
-        self.count -= 1;
-        self.bytes -= body.len() as u64;
-    }
-
-    pub(super) fn is_idle(&self) -> bool {
-        self.count == 0
     }
 }
 
@@ -98,9 +122,18 @@ impl Drop for Lent {
         let Spares { buffers, max_bytes } = &mut *home.lock();
         buffers.extend(self.buffer.take());
         while buffers.len() > MAX_SPARES
-            || buffers.iter().map(Buffer::capacity).sum::<usize>() > *max_bytes
+            || buffers.iter().map(|it| it.capacity() as u64).sum::<u64>() > *max_bytes
         {
             buffers.remove(0);
         }
     }
+}
+
+/// Allocates nothing if the last copy made in `room` has been dropped.
+pub(super) fn copy(room: &mut BytesMut, bytes: &[u8]) -> Bytes {
+    if bytes.is_empty() {
+        return Bytes::new();
+    }
+    room.extend_from_slice(bytes);
+    room.split().freeze()
 }

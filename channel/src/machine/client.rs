@@ -1,35 +1,62 @@
 //! The calls that this end makes.
 //!
 //! A call outlives its caller's interest: to revoke a request while the server reads it would fail
-//! the connection, so it stays exposed until the server's one answer has come.
+//! the connection, so it stays exposed until the server has released it or answered.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+    time::Instant,
+};
 
-use bytes::Bytes;
-use iwarp::RemoteBuffer;
+use bytes::{Bytes, BytesMut};
+use hashlink::{LinkedHashMap, LinkedHashSet};
+use iwarp::{Buffer, RemoteBuffer};
 use slab::Slab;
 
-use super::{Machine, Stop, Topic, Transport, bodies::ReadAhead, remove};
+use super::{
+    Machine, Stop, Topic, Transport,
+    bodies::{self, Landed},
+    reader::Finished,
+};
 use crate::{
     Error, Violation,
     wire::{Body, Failure, Frame},
 };
 
 /// Names a call until its result is taken or it is cancelled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(pub(super) u32);
+
+/// Where the body of a response is to land.
+#[derive(Debug)]
+pub enum Window {
+    /// In the channel's own memory, if it is no longer than this.
+    Limit(u32),
+    /// In this buffer, if its capacity holds it.
+    Sink(Buffer),
+}
 
 pub(super) struct Client<E> {
     calls: Slab<Call<E>>,
+    /// Large requests that wait for the budget.
+    over_budget: LinkedHashSet<CallId>,
     /// Requests that wait their turn.
-    queued: VecDeque<(CallId, Bytes)>,
-    /// Large responses that wait to be read.
-    offered: VecDeque<(CallId, RemoteBuffer)>,
+    queued: LinkedHashSet<CallId>,
+    /// Large responses that wait for the budget.
+    offered: LinkedHashMap<CallId, RemoteBuffer>,
     /// Calls that may need a Forget. Their stage tells.
     forgets: VecDeque<CallId>,
-    reads: ReadAhead,
+    deadlines: BTreeSet<(Instant, CallId)>,
+    headers: BytesMut,
     /// The calls that count against the server's limit.
     active: u16,
+    /// The calls that have no result yet.
+    pending: usize,
+    /// The sums of the calls' fields of these names.
+    backlog: u64,
+    lent: u64,
+    reserved: u64,
 }
 
 struct Call<E> {
@@ -37,150 +64,261 @@ struct Call<E> {
     deadline: Option<Instant>,
     stage: Stage<E>,
     caller: Caller,
+    /// The request's until that is sent, and then the response's.
+    header: Bytes,
+    /// A large one stays for the caller to let go of, so that it is free once the result is taken.
+    request: Bytes,
+    sink: Option<Buffer>,
+    /// What the request costs, until the server has it.
+    backlog: u64,
+    /// The same for a large request, from when the budget lets it go.
+    lent: u64,
+    /// The channel's own memory that the response is being read into.
+    reserved: u64,
 }
 
 enum Stage<E> {
     Queued,
     Sent {
-        _request: Option<E>,
+        exposure: Option<E>,
         forgotten: bool,
     },
     /// The response is exposed: it waits to be read, or is being read.
     Offered,
     /// The server must be told that it can revoke the response.
-    Released,
+    Fetched,
     Over,
 }
 
 enum Caller {
     Waiting,
-    Answered(Result<Bytes, Error>),
+    Answered(Result<Landed, Error>),
     Gone,
 }
 
+/// About what a call takes beside its request, so that empty calls too use up the budget.
+const CALL_COST: u64 = 256;
+
 impl<E> Machine<E> {
     /// Starts a call whose response may be `window` bytes long. It waits its turn if the server
-    /// has as many as it takes.
+    /// has as many as it takes, or the budget is spent.
     pub fn call(
         &mut self,
         request: Bytes,
         window: u32,
         deadline: Option<Instant>,
     ) -> Result<CallId, Error> {
-        self.check_open()?;
-        Error::check_len(request.len(), self.peer.max_body as usize)?;
+        self.call_with_header(&[], request, Window::Limit(window), deadline)
+    }
+
+    /// Like [`call`](Self::call), with a header and perhaps a sink.
+    pub fn call_with_header(
+        &mut self,
+        header: &[u8],
+        body: Bytes,
+        window: Window,
+        deadline: Option<Instant>,
+    ) -> Result<CallId, Error> {
+        let (window, sink) = match window {
+            Window::Limit(limit) => (limit, None),
+            Window::Sink(sink) => (sink.capacity().try_into().unwrap_or(u32::MAX), Some(sink)),
+        };
+        let (header, request) = self.parts_for_peer(header, body);
+        let allowed = self
+            .check_calls_allowed()
+            .and_then(|()| Error::check_len(header.len(), self.max_header()))
+            .and_then(|()| Error::check_len(request.len(), self.peer.max_body as usize));
+        if let Err(error) = allowed {
+            self.released.push(Landed::Own(request));
+            self.released.extend(sink.map(Landed::Sink));
+            return Err(error);
+        }
         let id = self.insert_call(window, deadline, Stage::Queued);
-        self.client.queued.push_back((id, request));
+        let (client, len) = (&mut self.client, header.len() + request.len());
+        match self.link.fits(header, Frame::Call(0, 0, Body::Inline(&request))) {
+            true => client.queued.insert(id),
+            false => client.over_budget.insert(id),
+        };
+        let call = &mut client.calls[id.0 as usize];
+        call.header = bodies::copy(&mut client.headers, header);
+        (call.request, call.sink, call.backlog) = (request, sink, CALL_COST + len as u64);
+        client.backlog += call.backlog;
         Ok(id)
     }
 
-    /// The response to a call. Unless it must be waited for, this is the last use of `id`.
+    /// Succeeds if the requests that the server does not have yet are within the budget.
+    pub fn ready(&self) -> Result<(), Stop> {
+        self.check_calls_allowed()?;
+        match self.client.backlog < self.budget {
+            true => Ok(()),
+            false => Err(Stop::Wait(Topic::Budget)),
+        }
+    }
+
+    /// The body of the response to a call. Unless it must be waited for, this is the last use of `id`.
     pub fn response(&mut self, id: CallId) -> Result<Bytes, Stop> {
-        let caller = &mut self.client.call(id).caller;
-        if matches!(caller, Caller::Waiting) {
+        self.response_with_header(id).map(|(_, body)| body.into())
+    }
+
+    /// Like [`response`](Self::response), for the header too.
+    pub fn response_with_header(&mut self, id: CallId) -> Result<(Bytes, Landed), Stop> {
+        let call = self.client.call(id);
+        if matches!(call.caller, Caller::Waiting) {
             return Err(Stop::Wait(Topic::Answer(id)));
         }
-        let Caller::Answered(result) = std::mem::replace(caller, Caller::Gone) else {
+        let Caller::Answered(result) = mem::replace(&mut call.caller, Caller::Gone) else {
             panic!("a call's id was used after its end");
         };
-        self.client.remove_if_done(id);
-        Ok(result?)
+        let header = mem::take(&mut call.header);
+        self.tidy_call(id);
+        Ok((header, result?))
     }
 
     /// Cancels a call. This is the last use of `id`.
     pub fn cancel(&mut self, id: CallId) {
         self.give_up(id, Error::Unanswered);
-        self.client.call(id).caller = Caller::Gone;
-        self.client.remove_if_done(id);
+        if let Ok((_, body)) = self.response_with_header(id) {
+            self.released.push(body);
+        }
     }
 
     pub(super) fn adopt_first_call(&mut self, window: u32, deadline: Option<Instant>) -> CallId {
         self.client.active += 1;
-        self.insert_call(window, deadline, Stage::sent(None))
+        self.insert_call(window, deadline, Stage::Sent { exposure: None, forgotten: false })
+    }
+
+    pub(super) fn handle_release(&mut self, id: u32) -> Result<(), Violation> {
+        match self.client.calls.get_mut(id as usize).map(|call| &mut call.stage) {
+            Some(Stage::Sent { exposure: exposure @ Some(_), .. }) => *exposure = None,
+            _ => return Err(Violation::Call(id)),
+        }
+        self.tidy_call(CallId(id));
+        Ok(())
     }
 
     pub(super) fn handle_answer(
         &mut self,
         id: u32,
+        header: &[u8],
         answer: Result<Body<'_>, Failure>,
     ) -> Result<(), Violation> {
-        let Some(&mut Call { stage: Stage::Sent { forgotten, .. }, window, .. }) =
-            self.client.calls.get_mut(id as usize)
-        else {
+        let call = self.client.calls.get_mut(id as usize).ok_or(Violation::Call(id))?;
+        let Stage::Sent { forgotten, .. } = call.stage else {
             return Err(Violation::Call(id));
         };
-        let (id, limit) = (CallId(id), window.into());
-        match answer {
+        let (id, limit) = (CallId(id), call.window.into());
+        let result = match answer {
             Ok(body) if body.size() > limit => return Err(Violation::Body(body.size())),
-            Ok(Body::Remote(_)) if forgotten => {}
+            Ok(Body::Remote(_)) if forgotten => Err(Error::Unanswered),
             Ok(Body::Remote(remote)) => {
-                let call = self.client.call(id);
-                call.stage = Stage::Offered;
-                match call.caller {
-                    Caller::Waiting => self.client.offered.push_back((id, remote)),
-                    _ => self.client.release(id),
+                (call.stage, call.header) = (Stage::Offered, self.bodies.copy(header));
+                match (&call.caller, call.sink.take()) {
+                    (Caller::Waiting, None) => _ = self.client.offered.insert(id, remote),
+                    (_, None) => self.client.forget_response(id),
+                    (_, sink) => self.reader.start(id.0.into(), remote, sink),
                 }
+                self.tidy_call(id);
                 return Ok(());
             }
-            Ok(Body::Inline(body)) => {
-                let body = self.bodies.copy(body);
-                self.answer(id, Ok(body));
-            }
-            Err(Failure::Unanswered) => self.answer(id, Err(Error::Unanswered)),
-            Err(Failure::TooLong(len)) => self.answer(id, Err(Error::TooLong { len, limit })),
-        }
-        self.client.finish(id);
+            Ok(Body::Inline(body)) => Ok(match call.sink.take() {
+                Some(mut sink) => {
+                    call.header = self.bodies.copy(header);
+                    sink.assign(body);
+                    Landed::Sink(sink)
+                }
+                None => {
+                    let (header, body) = self.bodies.copy_both(header, body);
+                    call.header = header;
+                    Landed::Own(body)
+                }
+            }),
+            Err(Failure::Unanswered) => Err(Error::Unanswered),
+            Err(Failure::Refused) => Err(Error::Refused),
+            Err(Failure::TooLong(len)) => Err(Error::TooLong { len, limit }),
+        };
+        self.answer(id, result);
+        self.finish_call(id);
         Ok(())
     }
 
-    pub(super) fn handle_response_read(&mut self, id: CallId, body: Bytes) {
-        self.client.reads.finish(&body);
-        self.answer(id, Ok(body));
-        self.client.release(id);
+    pub(super) fn handle_response_read(&mut self, id: CallId, Finished { body }: Finished) {
+        self.client.reserved -= mem::take(&mut self.client.call(id).reserved);
+        if let Some(body) = body {
+            self.answer(id, Ok(body));
+        }
+        self.client.forget_response(id);
     }
 
     #[inline]
     pub(super) fn write_calls(&mut self, transport: &mut impl Transport<Exposure = E>) {
-        while let Some(&(id, from)) = self.client.offered.front()
-            && self.client.reads.start(from.len)
-        {
-            self.client.offered.pop_front();
-            transport.read(id.0.into(), self.bodies.sink(from.len as usize), from);
-        }
+        self.spend_budget();
         while let Some(&id) = self.client.forgets.front() {
             if !self.write_forget(id) {
                 return;
             }
             self.client.forgets.pop_front();
         }
-        while let Some(&(id, ref request)) = self.client.queued.front()
+        while let Some(&id) = self.client.queued.front()
             && self.client.active < self.local.calls.min(self.peer.calls)
         {
-            let Call { window, stage, .. } = &mut self.client.calls[id.0 as usize];
-            let Some(exposure) =
-                self.link.write_body(request, transport, |body| Frame::Call(id.0, *window, body))
-            else {
+            let Call { window, stage, header, request, .. } = self.client.call(id);
+            let Some(exposure) = self.link.write_body(id.0, header, request, transport, |body| {
+                Frame::Call(id.0, *window, body)
+            }) else {
                 return;
             };
-            *stage = Stage::sent(exposure);
+            if exposure.is_none() {
+                self.released.push(Landed::Own(mem::take(request)));
+            }
+            (*stage, *header) = (Stage::Sent { exposure, forgotten: false }, Bytes::new());
             self.client.queued.pop_front();
             self.client.active += 1;
+            self.tidy_call(id);
         }
     }
 
     pub(super) fn expire_calls(&mut self, now: Instant) {
-        for (id, deadline) in self.client.waiting() {
-            match deadline {
-                Some(deadline) if deadline > now => self.set_alarm(deadline),
-                Some(_) => self.give_up(id, Error::Deadline),
-                None => {}
+        while let Some(&(deadline, id)) = self.client.deadlines.first() {
+            if deadline > now {
+                return self.set_alarm(deadline);
             }
+            self.give_up(id, Error::Deadline);
         }
     }
 
     pub(super) fn cancel_calls(&mut self, error: &Error) {
-        for (id, _) in self.client.waiting() {
+        for id in self.client.ids() {
             self.give_up(id, error.clone());
+        }
+    }
+
+    /// Lets go of every request, for a connection that has ended.
+    pub(super) fn release_calls(&mut self) {
+        for id in self.client.ids() {
+            self.client.call(id).stage = Stage::Over;
+            self.tidy_call(id);
+        }
+    }
+
+    /// Starts the large requests and responses that the budget has room for.
+    fn spend_budget(&mut self) {
+        let client = &mut self.client;
+        while let Some((&id, &from)) = client.offered.front()
+            && client.reserved + from.len <= self.budget
+        {
+            client.offered.pop_front();
+            client.call(id).reserved = from.len;
+            client.reserved += from.len;
+            self.reader.start(id.0.into(), from, None);
+        }
+        while let Some(&id) = client.over_budget.front()
+            && let len = client.call(id).request.len() as u64
+            && (client.lent == 0 || client.lent + len <= self.budget)
+        {
+            client.over_budget.pop_front();
+            client.call(id).lent = len;
+            client.lent += len;
+            client.queued.insert(id);
         }
     }
 
@@ -191,8 +329,8 @@ impl<E> Machine<E> {
         };
         let wanted = matches!(call.caller, Caller::Waiting);
         match &mut call.stage {
-            Stage::Released => match self.link.write(Frame::Forget(id.0)) {
-                true => self.client.finish(id),
+            Stage::Fetched => match self.link.write(Frame::Forget(id.0)) {
+                true => self.finish_call(id),
                 false => return false,
             },
             Stage::Sent { forgotten, .. } if !wanted && !*forgotten => {
@@ -204,40 +342,96 @@ impl<E> Machine<E> {
         true
     }
 
+    fn check_calls_allowed(&self) -> Result<(), Error> {
+        self.check_open()?;
+        self.stopping.map_or(Ok(()), |_| Err(Error::Closed))
+    }
+
     fn insert_call(&mut self, window: u32, deadline: Option<Instant>, stage: Stage<E>) -> CallId {
-        if let Some(deadline) = deadline {
-            self.set_alarm(deadline);
-        }
-        CallId(self.client.calls.insert(Call {
+        let id = CallId(self.client.calls.insert(Call {
             window: window.min(self.local.max_body),
             deadline,
             stage,
             caller: Caller::Waiting,
-        }) as u32)
+            header: Bytes::new(),
+            request: Bytes::new(),
+            sink: None,
+            backlog: 0,
+            lent: 0,
+            reserved: 0,
+        }) as u32);
+        self.client.pending += 1;
+        if let Some(deadline) = deadline {
+            self.client.deadlines.insert((deadline, id));
+            self.set_alarm(deadline);
+        }
+        id
     }
 
-    fn answer(&mut self, id: CallId, result: Result<Bytes, Error>) {
-        if let caller @ Caller::Waiting = &mut self.client.call(id).caller {
-            *caller = Caller::Answered(result);
-            self.topics.push(Topic::Answer(id));
+    /// Gives the caller its result, unless it has had one.
+    fn answer(&mut self, id: CallId, result: Result<Landed, Error>) {
+        let call = &mut self.client.calls[id.0 as usize];
+        if !matches!(call.caller, Caller::Waiting) {
+            return self.released.extend(result);
         }
+        call.caller = Caller::Answered(result);
+        self.released.extend(call.sink.take().map(Landed::Sink));
+        call.deadline.inspect(|&deadline| _ = self.client.deadlines.remove(&(deadline, id)));
+        self.client.pending -= 1;
+        self.topics.push(Topic::Answer(id));
     }
 
     fn give_up(&mut self, id: CallId, error: Error) {
+        if !matches!(self.client.call(id).caller, Caller::Waiting) {
+            return;
+        }
         self.answer(id, Err(error));
         let client = &mut self.client;
-        match client.call(id).stage {
+        match client.calls[id.0 as usize].stage {
             Stage::Queued => {
                 client.call(id).stage = Stage::Over;
-                remove(&mut client.queued, id);
+                _ = client.queued.remove(&id) || client.over_budget.remove(&id);
             }
             Stage::Sent { .. } => client.forgets.push_back(id),
+            Stage::Offered if client.offered.remove(&id).is_some() => client.forget_response(id),
             Stage::Offered => {
-                if remove(&mut client.offered, id) {
-                    client.release(id);
+                if let Some(finished) = self.reader.stop(id.0.into(), &mut self.released) {
+                    self.handle_response_read(id, finished);
                 }
             }
-            Stage::Released | Stage::Over => {}
+            Stage::Fetched | Stage::Over => {}
+        }
+        self.tidy_call(id);
+    }
+
+    /// Notes that the server is done with a call, or will be before it sees another.
+    fn finish_call(&mut self, id: CallId) {
+        self.client.call(id).stage = Stage::Over;
+        self.client.active -= 1;
+        self.tidy_call(id);
+    }
+
+    /// Lets go of whatever a call no longer needs: its share of the budget, its request, or all of it.
+    fn tidy_call(&mut self, id: CallId) {
+        let client = &mut self.client;
+        let call = &mut client.calls[id.0 as usize];
+        if matches!(call.stage, Stage::Queued | Stage::Sent { exposure: Some(_), .. }) {
+            return;
+        }
+        let before = client.backlog;
+        client.backlog -= mem::take(&mut call.backlog);
+        client.lent -= mem::take(&mut call.lent);
+        if before >= self.budget && client.backlog < self.budget {
+            self.topics.push(Topic::Budget);
+        }
+        if matches!(call.caller, Caller::Waiting | Caller::Answered(Ok(_))) {
+            return;
+        }
+        if let Some(request) = Some(mem::take(&mut call.request)).filter(|it| !it.is_empty()) {
+            self.released.push(Landed::Own(request));
+        }
+        if matches!((&call.stage, &call.caller), (Stage::Over, Caller::Gone)) {
+            client.calls.remove(id.0 as usize);
         }
     }
 }
@@ -246,66 +440,47 @@ impl<E> Client<E> {
     pub(super) fn new() -> Self {
         Self {
             calls: Slab::new(),
-            queued: VecDeque::new(),
-            offered: VecDeque::new(),
+            over_budget: LinkedHashSet::new(),
+            queued: LinkedHashSet::new(),
+            offered: LinkedHashMap::new(),
             forgets: VecDeque::new(),
-            reads: ReadAhead::default(),
+            deadlines: BTreeSet::new(),
+            headers: BytesMut::new(),
             active: 0,
+            pending: 0,
+            backlog: 0,
+            lent: 0,
+            reserved: 0,
         }
     }
 
     /// Whether there is nothing to write or read.
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.queued.is_empty() && self.offered.is_empty() && self.forgets.is_empty()
+        let sent = self.queued.is_empty() && self.over_budget.is_empty();
+        sent && self.offered.is_empty() && self.forgets.is_empty()
+    }
+
+    /// Whether every call has its result.
+    pub(super) fn is_answered(&self) -> bool {
+        self.pending == 0
     }
 
     /// Whether Close may be sent.
     pub(super) fn is_settled(&self) -> bool {
-        self.forgets.is_empty() && self.reads.is_idle()
-    }
-
-    /// Lets go of every request, for a connection that has failed.
-    pub(super) fn release_all(&mut self) {
-        for (_, call) in &mut self.calls {
-            call.stage = Stage::Over;
-        }
+        self.forgets.is_empty()
     }
 
     fn call(&mut self, id: CallId) -> &mut Call<E> {
         &mut self.calls[id.0 as usize]
     }
 
-    fn waiting(&self) -> Vec<(CallId, Option<Instant>)> {
-        let calls = self.calls.iter();
-        calls
-            .filter(|(_, call)| matches!(call.caller, Caller::Waiting))
-            .map(|(key, call)| (CallId(key as u32), call.deadline))
-            .collect()
+    fn ids(&self) -> Vec<CallId> {
+        self.calls.iter().map(|(key, _)| CallId(key as u32)).collect()
     }
 
-    fn release(&mut self, id: CallId) {
-        self.call(id).stage = Stage::Released;
+    fn forget_response(&mut self, id: CallId) {
+        self.call(id).stage = Stage::Fetched;
         self.forgets.push_back(id);
-    }
-
-    /// Notes that the server is done with a call, or will be before it sees another.
-    fn finish(&mut self, id: CallId) {
-        self.call(id).stage = Stage::Over;
-        self.active -= 1;
-        self.remove_if_done(id);
-    }
-
-    fn remove_if_done(&mut self, id: CallId) {
-        let call = self.call(id);
-        if matches!((&call.stage, &call.caller), (Stage::Over, Caller::Gone)) {
-            self.calls.remove(id.0 as usize);
-        }
-    }
-}
-
-impl<E> Stage<E> {
-    fn sent(request: Option<E>) -> Self {
-        Self::Sent { _request: request, forgotten: false }
     }
 }

@@ -84,22 +84,34 @@ impl Link {
         room.map(|packet| append(packet, frame)).is_some()
     }
 
-    /// Writes the frame that `frame` makes of `body`, if there is room. A body that is too long
-    /// for a Send is exposed, and the exposure given.
+    /// Whether one Send holds `frame` behind `header`.
+    pub(super) fn fits(&self, header: &[u8], frame: Frame<'_>) -> bool {
+        header_size(header) + frame.size() <= self.size
+    }
+
+    /// Writes the header of call `id`, and the frame that `frame` makes of `body`, if there is room. A
+    /// body that is too long for a Send is exposed, and the exposure given.
     pub(super) fn write_body<T: Transport>(
         &mut self,
+        id: u32,
+        header: &[u8],
         body: &Bytes,
         transport: &mut T,
         frame: impl Fn(Body<'_>) -> Frame<'_>,
     ) -> Option<Option<T::Exposure>> {
-        let inline = frame(Body::Inline(body));
-        if inline.size() <= self.size {
-            return self.write(inline).then_some(None);
+        let inline = self.fits(header, frame(Body::Inline(body)));
+        let mut place = if inline { Body::Inline(body) } else { Body::Remote(RemoteBuffer::EMPTY) };
+        let packet = self.room(header_size(header) + frame(place).size())?;
+        let mut exposure = None;
+        if !inline {
+            let (exposed, remote) = transport.expose(body.clone())?;
+            (exposure, place) = (Some(exposed), Body::Remote(remote));
         }
-        let packet = self.room(frame(Body::Remote(RemoteBuffer::EMPTY)).size())?;
-        let (exposure, remote) = transport.expose(body.clone())?;
-        append(packet, frame(Body::Remote(remote)));
-        Some(Some(exposure))
+        if !header.is_empty() {
+            append(packet, Frame::Header(id, header));
+        }
+        append(packet, frame(place));
+        Some(exposure)
     }
 
     #[inline]
@@ -186,4 +198,8 @@ fn append(packet: &mut Buffer, frame: Frame<'_>) {
     let start = packet.len();
     packet.set_len(start + frame.size());
     frame.emit(0, &mut &mut packet[start..]);
+}
+
+fn header_size(header: &[u8]) -> usize {
+    if header.is_empty() { 0 } else { Frame::Header(0, header).size() }
 }

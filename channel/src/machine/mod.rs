@@ -9,11 +9,11 @@
 mod bodies;
 mod client;
 mod link;
+mod reader;
 mod server;
 mod streams;
 
 use std::{
-    collections::VecDeque,
     fmt,
     time::{Duration, Instant},
 };
@@ -21,8 +21,15 @@ use std::{
 use bytes::Bytes;
 use iwarp::{Buffer, RemoteBuffer};
 
-use self::{bodies::Bodies, client::Client, link::Link, server::Server, streams::Streams};
-pub use self::{client::CallId, server::RequestId, streams::Ticket};
+use self::{
+    bodies::Bodies, client::Client, link::Link, reader::Reader, server::Server, streams::Streams,
+};
+pub use self::{
+    bodies::Landed,
+    client::{CallId, Window},
+    server::RequestId,
+    streams::Ticket,
+};
 use crate::{
     Cause, Error, Ledger, Violation,
     wire::{Body, Frame, Hello, Limits},
@@ -32,13 +39,20 @@ use crate::{
 pub struct Machine<E> {
     local: Limits,
     peer: Limits,
+    version: u8,
+    budget: u64,
     link: Link,
     streams: Streams,
     client: Client<E>,
     server: Server<E>,
+    reader: Reader,
     bodies: Bodies,
+    /// What may be the application's memory, on its way to [`Transport::release`].
+    released: Vec<Landed>,
     topics: Vec<Topic>,
     phase: Phase,
+    /// When a graceful close began.
+    stopping: Option<Instant>,
     /// The peer's Close is in.
     peer_closed: bool,
     close_timeout: Duration,
@@ -56,11 +70,17 @@ pub trait Transport {
     /// Posts a Send. The buffer goes back through [`Machine::handle_sent`].
     fn send(&mut self, packet: Buffer);
 
-    /// Posts a Read. The buffer goes back through [`Machine::handle_read`].
+    /// Posts a Read. The buffer goes back through [`Machine::handle_read`], in posting order.
     fn read(&mut self, id: u64, sink: Buffer, from: RemoteBuffer);
 
     /// Lets the peer read `body`, unless the connection has failed.
     fn expose(&mut self, body: Bytes) -> Option<(Self::Exposure, RemoteBuffer)>;
+
+    /// Drops memory that the machine is done with. That may run the application's code, so a transport
+    /// that holds a lock keeps it for later.
+    fn release(&mut self, memory: Landed) {
+        drop(memory);
+    }
 
     /// Closes the connection once posted work is done.
     fn shutdown(&mut self);
@@ -91,8 +111,12 @@ pub enum Topic {
     Message(u16),
     /// The peer has taken messages from this stream.
     Taken(u16),
-    /// A request is whole.
+    /// A request can be taken, or none will come.
     Request,
+    /// This request is cancelled, or has its body.
+    Served(RequestId),
+    /// The budget has room for a call.
+    Budget,
     /// This call has its result.
     Answer(CallId),
 }
@@ -115,6 +139,9 @@ enum HangUp {
 /// In the id of a Read, tells a request from a response.
 const REQUEST_READ: u64 = 1 << 32;
 
+/// The budget is this many of the longest body, unless it is set.
+const BODIES_IN_BUDGET: u64 = 4;
+
 /// How often the driver is asked for progress within one close timeout.
 const CLOSE_CHECKS: u32 = 4;
 
@@ -130,7 +157,12 @@ impl<E> Machine<E> {
         deadline: Option<Instant>,
         close_timeout: Duration,
     ) -> (Self, Option<CallId>) {
-        let mut machine = Self::new(request.limits, reply.limits, close_timeout);
+        let mut machine = Self::new(
+            request.limits,
+            reply.limits,
+            request.version.min(reply.version),
+            close_timeout,
+        );
         // Not every back end sends an RTR, and without an FPDU the responder could not speak.
         machine.link.write(Frame::Grant);
         machine.flush();
@@ -139,13 +171,23 @@ impl<E> Machine<E> {
         (machine, first)
     }
 
-    /// The responder that answers `request` with `limits`.
+    /// The responder that answers `request` with `limits`, and the newest version that both speak.
     pub fn responder(limits: Limits, request: &Hello<'_>, close_timeout: Duration) -> Self {
-        let mut machine = Self::new(limits, request.limits, close_timeout);
+        let mut machine = Self::new(limits, request.limits, request.version, close_timeout);
         if let Some((window, body)) = request.first_call {
-            machine.admit(0, window, Body::Inline(body));
+            machine.admit(0, window, &[], Body::Inline(body));
         }
         machine
+    }
+
+    /// Sets the [budget](crate::Config::budget), before anything else is done.
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.budget = bytes.max(self.local.max_body.into());
+    }
+
+    /// The longest header that a request or response can have. It is the same at both ends.
+    pub fn max_header(&self) -> usize {
+        self.link.size() - Frame::HEADER - Frame::CALL_OVERHEAD - RemoteBuffer::LEN
     }
 
     /// Takes in a Send. Its receive must be posted again before the next
@@ -167,12 +209,14 @@ impl<E> Machine<E> {
     /// Takes the data of a Read that has completed.
     pub fn handle_read(&mut self, id: u64, sink: Buffer) {
         if self.is_over() {
-            return;
+            return self.released.push(Landed::Sink(sink));
         }
-        let body = self.bodies.wrap(sink);
-        match id & REQUEST_READ {
-            0 => self.handle_response_read(CallId(id as u32), body),
-            _ => self.handle_request_read(id as u32, body),
+        match self.reader.handle_read(id, sink, &self.bodies, &mut self.released) {
+            Some(read) if id & REQUEST_READ == 0 => {
+                self.handle_response_read(CallId(id as u32), read)
+            }
+            Some(read) => self.handle_request_read(id as u32, read),
+            None => {}
         }
     }
 
@@ -180,8 +224,7 @@ impl<E> Machine<E> {
     pub fn handle_end(&mut self, error: Option<iwarp::Error>) {
         if matches!(self.phase, Phase::Closing(_)) && self.peer_closed {
             self.phase = Phase::Closed;
-            self.hang_up = Some(HangUp::Shutdown);
-            self.topics.push(Topic::All);
+            self.end(HangUp::Shutdown);
         }
         self.fail(error.map_or(Cause::HungUp, Cause::Connection));
     }
@@ -200,6 +243,10 @@ impl<E> Machine<E> {
             return;
         }
         self.expire_calls(now);
+        self.bodies.trim(now).inspect(|&next| self.set_alarm(next));
+        if self.has_stopped().is_some() {
+            self.close(now);
+        }
         match self.phase {
             Phase::Draining(end) | Phase::Closing(end) if end > now => {
                 self.set_alarm(end.min(now + self.close_timeout / CLOSE_CHECKS));
@@ -227,7 +274,8 @@ impl<E> Machine<E> {
     pub fn transmit(&mut self, transport: &mut impl Transport<Exposure = E>) -> bool {
         let idle = self.link.is_idle() && self.streams.is_settled();
         let idle = idle && self.client.is_idle() && self.server.is_idle();
-        if !idle || !matches!(self.phase, Phase::Open) {
+        let idle = idle && self.reader.is_idle() && self.released.is_empty();
+        if !idle || !matches!(self.phase, Phase::Open) || self.stopping.is_some() {
             self.write_and_post(transport);
         }
         self.link.is_open() && !self.is_over()
@@ -250,6 +298,12 @@ impl<E> Machine<E> {
             self.drop_requests();
             self.topics.push(Topic::All);
         }
+    }
+
+    /// Refuses new calls in both directions, and [closes](Self::close) once those under way are answered.
+    pub fn close_gracefully(&mut self, now: Instant) {
+        self.stopping.get_or_insert(now);
+        self.topics.push(Topic::All);
     }
 
     /// How the channel ended, once it has.
@@ -281,14 +335,19 @@ impl<E> Machine<E> {
         }
     }
 
-    fn new(local: Limits, peer: Limits, close_timeout: Duration) -> Self {
+    fn new(local: Limits, peer: Limits, version: u8, close_timeout: Duration) -> Self {
         let (local, peer) = (local.at_least_minimum(), peer.at_least_minimum());
         Self {
             link: Link::new(&local, &peer),
             streams: Streams::default(),
             client: Client::new(),
             server: Server::new(),
-            bodies: Bodies::new(local.max_body as usize),
+            reader: Reader::new(2 * usize::from(local.calls)),
+            bodies: Bodies::default(),
+            released: Vec::new(),
+            version: version.min(Hello::VERSION),
+            budget: BODIES_IN_BUDGET * u64::from(local.max_body),
+            stopping: None,
             topics: Vec::new(),
             phase: Phase::Open,
             peer_closed: false,
@@ -308,12 +367,16 @@ impl<E> Machine<E> {
             self.write_calls(transport);
             self.write_close();
         }
+        // A close needs the time, which comes with the alarm.
+        self.has_stopped().inspect(|&since| self.set_alarm(since));
         let silent = self.peer_closed && matches!(self.phase, Phase::Closing(_));
         if !self.is_over() {
             while let Some(packet) = self.link.poll_packet(!silent) {
                 transport.send(packet);
             }
+            self.reader.post(&self.bodies, transport);
         }
+        self.released.drain(..).for_each(|memory| transport.release(memory));
         match self.hang_up.take() {
             Some(HangUp::Shutdown) => transport.shutdown(),
             Some(HangUp::Abort) => transport.abort(),
@@ -328,20 +391,27 @@ impl<E> Machine<E> {
     ) -> Result<(), Violation> {
         self.link.handle_packet()?;
         loop {
-            let (frame, credits) = Frame::parse(&mut packet)?;
-            if credits > 0 {
-                self.link.handle_grant(credits)?;
-                self.announce_room();
+            let (mut frame, mut header) = (self.take_frame(&mut packet)?, &[][..]);
+            if let Frame::Header(id, bytes) = frame {
+                (frame, header) = (self.take_frame(&mut packet)?, bytes);
+                if !matches!(frame, Frame::Call(it, ..) | Frame::Response(it, _) if it == id) {
+                    return Err(Violation::Call(id));
+                }
+            }
+            if let Frame::Call(.., Body::Remote(_)) | Frame::Response(_, Body::Remote(_)) = frame {
+                let trim = self.bodies.keep_spares(self.budget, &now);
+                self.set_alarm(trim);
             }
             match frame {
-                Frame::Grant => {}
+                Frame::Grant | Frame::Header(..) => {}
                 _ if self.peer_closed => return Err(Violation::AfterClose),
                 Frame::Message(stream, message) => self.handle_message(stream, message)?,
                 Frame::Ask(stream) => self.handle_ask(stream)?,
                 Frame::Taken(stream, count, bytes) => self.handle_taken(stream, count, bytes)?,
-                Frame::Call(id, window, body) => self.handle_call(id, window, body)?,
-                Frame::Response(id, body) => self.handle_answer(id, Ok(body))?,
-                Frame::Failure(id, failure) => self.handle_answer(id, Err(failure))?,
+                Frame::Call(id, window, body) => self.handle_call(id, window, header, body)?,
+                Frame::Response(id, body) => self.handle_answer(id, header, Ok(body))?,
+                Frame::Failure(id, failure) => self.handle_answer(id, header, Err(failure))?,
+                Frame::Release(id) => self.handle_release(id)?,
                 Frame::Forget(id) => self.handle_forget(id),
                 Frame::Close => self.handle_close(now()),
             }
@@ -349,6 +419,16 @@ impl<E> Machine<E> {
                 return Ok(());
             }
         }
+    }
+
+    #[inline(always)]
+    fn take_frame<'a>(&mut self, packet: &mut &'a [u8]) -> Result<Frame<'a>, Violation> {
+        let (frame, credits) = Frame::parse_in(self.version, packet)?;
+        if credits > 0 {
+            self.link.handle_grant(credits)?;
+            self.announce_room();
+        }
+        Ok(frame)
     }
 
     fn handle_close(&mut self, now: Instant) {
@@ -368,6 +448,7 @@ impl<E> Machine<E> {
             && self.streams.is_settled()
             && self.client.is_settled()
             && self.server.is_settled()
+            && self.reader.is_settled()
             && self.link.write(Frame::Close)
         {
             self.phase = Phase::Closing(deadline);
@@ -383,11 +464,33 @@ impl<E> Machine<E> {
         let ledger = self.ledger();
         let error = Error::Lost { cause, ledger };
         self.cancel_calls(&error);
-        self.client.release_all();
-        self.server = Server::new();
         self.phase = Phase::Lost(error);
-        self.hang_up = Some(HangUp::Abort);
+        self.end(HangUp::Abort);
+    }
+
+    /// Lets go of all that only a live connection needs.
+    fn end(&mut self, hang_up: HangUp) {
+        self.release_calls();
+        self.release_served();
+        self.reader.release_all(&mut self.released);
+        (self.bodies, self.alarm, self.hang_up) = (Bodies::default(), None, Some(hang_up));
         self.topics.push(Topic::All);
+    }
+
+    /// When a graceful close began, if it has nothing left to wait for.
+    fn has_stopped(&self) -> Option<Instant> {
+        let answered = self.client.is_answered() && self.server.is_answered();
+        self.stopping.filter(|_| answered && matches!(self.phase, Phase::Open))
+    }
+
+    /// Version 1 has no headers, so there one goes in front of its body.
+    fn parts_for_peer<'a>(&mut self, header: &'a [u8], body: Bytes) -> (&'a [u8], Bytes) {
+        if self.version >= 2 || header.is_empty() {
+            return (header, body);
+        }
+        let joined = [header, &body].concat();
+        self.released.push(Landed::Own(body));
+        (&[], joined.into())
     }
 
     fn lost_or_wait(&self, topic: Topic) -> Stop {
@@ -421,10 +524,4 @@ impl<E> fmt::Debug for Machine<E> {
             .field("peer", &self.peer)
             .finish_non_exhaustive()
     }
-}
-
-/// Gives whether call `id` was in `queue`.
-fn remove<K: PartialEq, T>(queue: &mut VecDeque<(K, T)>, id: K) -> bool {
-    let index = queue.iter().position(|(queued, _)| *queued == id);
-    index.and_then(|index| queue.remove(index)).is_some()
 }

@@ -26,6 +26,10 @@ pub enum Frame<'a> {
     Forget(u32),
     /// Nothing but grants will follow.
     Close,
+    /// The header of the Call or Response that comes next in the Send. It is not empty. Since version 2.
+    Header(u32, &'a [u8]),
+    /// The server reads no more of a large request. Since version 2.
+    Release(u32),
 }
 
 /// A request or a response.
@@ -44,6 +48,8 @@ pub enum Failure {
     Unanswered,
     /// The response, of this length, exceeds the client's window.
     TooLong(u64),
+    /// The server is closing, and its application never saw the request. Since version 2.
+    Refused,
 }
 
 impl<'a> Frame<'a> {
@@ -55,6 +61,12 @@ impl<'a> Frame<'a> {
     /// Takes a frame, and the credits in its header, from the front of `input`.
     #[inline]
     pub fn parse(input: &mut &'a [u8]) -> Result<(Self, u16), Violation> {
+        Self::parse_in(u8::MAX, input)
+    }
+
+    /// The same, for the kinds that `version` has.
+    #[inline]
+    pub(crate) fn parse_in(version: u8, input: &mut &'a [u8]) -> Result<(Self, u16), Violation> {
         let header = input.split_off(..Self::HEADER);
         let mut header = header.ok_or(Violation::Truncated)?;
         let (kind, _reserved, credits) = (header.get_u8(), header.get_u8(), header.get_u16());
@@ -79,6 +91,10 @@ impl<'a> Frame<'a> {
             (FAILURE, 8) => Self::Failure(id, Failure::TooLong(payload.get_u64())),
             (FORGET, 0) => Self::Forget(id),
             (CLOSE, 0) => Self::Close,
+            _ if version < 2 => return Err(malformed),
+            (HEADER, 1..) => Self::Header(id, payload),
+            (RELEASE, 0) => Self::Release(id),
+            (REFUSED, 0) => Self::Failure(id, Failure::Refused),
             _ => return Err(malformed),
         };
         Ok((frame, credits))
@@ -93,7 +109,7 @@ impl<'a> Frame<'a> {
         out.put_u32(id);
         out.put_u32(len as u32);
         match *self {
-            Self::Message(_, message) => out.put_slice(message),
+            Self::Message(_, bytes) | Self::Header(_, bytes) => out.put_slice(bytes),
             Self::Taken(_, messages, bytes) => {
                 out.put_u64(messages);
                 out.put_u64(bytes);
@@ -135,6 +151,9 @@ impl<'a> Frame<'a> {
             Self::Failure(id, Failure::TooLong(_)) => (FAILURE, id, 8),
             Self::Forget(id) => (FORGET, id, 0),
             Self::Close => (CLOSE, 0, 0),
+            Self::Header(id, header) => (HEADER, id, header.len()),
+            Self::Release(id) => (RELEASE, id, 0),
+            Self::Failure(id, Failure::Refused) => (REFUSED, id, 0),
         }
     }
 }
@@ -167,3 +186,6 @@ const LARGE_RESPONSE: u8 = 7;
 const FAILURE: u8 = 8;
 const FORGET: u8 = 9;
 const CLOSE: u8 = 10;
+const HEADER: u8 = 11;
+const RELEASE: u8 = 12;
+const REFUSED: u8 = 13;

@@ -37,7 +37,7 @@ pub struct Limits {
 
 impl<'a> Hello<'a> {
     /// The newest version that this crate speaks.
-    pub const VERSION: u8 = 1;
+    pub const VERSION: u8 = 2;
 
     /// The longest request that fits, in the 251 bytes of private data that Linux peers take.
     pub const MAX_FIRST_CALL: usize = 251 - LEN - Frame::CALL_OVERHEAD;

@@ -57,6 +57,11 @@ pub(crate) fn client(address: SocketAddr, config: &Config) -> Channel {
     for (len, call) in lengths.into_iter().zip(calls) {
         assert!(call.wait().unwrap() == pattern(len, len));
     }
+    // In several pieces, each way.
+    let (body, sink) = (pattern(3, (1 << 20) + 1000), iwarp::Buffer::zeroed(2 << 20));
+    let response =
+        channel.call_into(b"header", body.clone(), sink, PATIENCE).unwrap().wait().unwrap();
+    assert!(response.header == "header" && *response.body == body);
     let narrow = channel.call_with_window("ten bytes.", 9, PATIENCE);
     let narrow = narrow.unwrap().wait();
     assert!(matches!(narrow, Err(Error::TooLong { len: 10, limit: 9 })));
@@ -83,9 +88,9 @@ pub(crate) fn server(listener: &Listener) -> Channel {
         });
         let mut ignored = Vec::new();
         while let Some(request) = channel.request(PATIENCE).unwrap() {
-            match request.body().clone() {
-                body if body == "ignore" => ignored.push(request),
-                body => _ = request.respond(body),
+            match (request.header().clone(), request.body().clone()) {
+                (_, body) if body == "ignore" => ignored.push(request),
+                (header, body) => _ = request.respond_with_header(&header, body),
             }
         }
     });

@@ -1,6 +1,8 @@
 //! Channels and endpoints over loopback.
 
 mod blocking;
+mod bulk;
+mod callbacks;
 #[path = "../common/mod.rs"]
 mod common;
 mod datagram;

@@ -32,7 +32,7 @@ async fn a_deadline_passes_and_a_dropped_future_loses_nothing() {
 }
 
 #[test]
-fn tokio_talks_to_threads_and_its_end_ends_the_channel() {
+fn tokio_talks_to_threads_and_the_channel_outlives_the_runtime() {
     let (listener, runtime) = (listen(&usual()), tokio::runtime::Runtime::new().unwrap());
     let (address, config) = (listener.local_addr(), usual());
     let (near, far) = join(
@@ -54,10 +54,35 @@ fn tokio_talks_to_threads_and_its_end_ends_the_channel() {
     far.send(0, b"blocking", PATIENCE).unwrap();
     assert_eq!(near.receive(0, PATIENCE).unwrap().unwrap(), "blocking");
     drop(runtime);
-    for channel in [near, far] {
-        let ended = channel.receive(0, PATIENCE);
-        assert!(matches!(ended, Err(Error::Lost { .. })), "{ended:?}");
+    let call = far.call(pattern(0, 100_000), PATIENCE).unwrap();
+    near.request(PATIENCE).unwrap().unwrap().respond("still here").unwrap();
+    assert_eq!(call.wait().unwrap(), "still here");
+}
+
+#[tokio::test]
+async fn a_handler_races_its_work_against_cancellation() {
+    let (near, far) = pair(&usual()).await;
+    let call = near.call("", None).unwrap();
+    let request = far.request_async().await.unwrap().unwrap();
+    let handler = tokio::spawn(async move { request.cancelled_async().await });
+    tokio::task::yield_now().await;
+    assert!(!handler.is_finished());
+    drop(call);
+    tokio::time::timeout(PATIENCE, handler).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_loop_over_two_busy_channels_lets_its_neighbours_run() {
+    let (near, far) = pair(&usual()).await;
+    near.close_async().await.unwrap();
+    let neighbour = tokio::spawn(async {});
+    for _ in 0..1000 {
+        tokio::select! {
+            _ = near.receive_async(0) => {}
+            _ = far.receive_async(0) => {}
+        }
     }
+    assert!(neighbour.is_finished());
 }
 
 async fn many_tasks() {

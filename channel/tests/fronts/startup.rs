@@ -112,7 +112,7 @@ fn a_stranger_is_rejected_and_a_newer_peer_is_met_at_our_version() {
             let error = Error::from(connect(b"NVMe").unwrap_err()).to_string();
             assert!(error.contains("not an iwarp-channel hello"), "{error}");
             let reply = connect(&Hello { version: 9, ..HELLO }.emit()).unwrap();
-            assert_eq!(Hello::parse(&reply.peer_private_data()).unwrap().version, 1);
+            assert_eq!(Hello::parse(&reply.peer_private_data()).unwrap().version, Hello::VERSION);
         },
         || listener.accept(PATIENCE).unwrap(),
     );
@@ -120,8 +120,8 @@ fn a_stranger_is_rejected_and_a_newer_peer_is_met_at_our_version() {
 
 #[test]
 fn a_responder_of_another_protocol_or_version_is_refused() {
-    let newer = Hello { version: 2, ..HELLO }.emit();
-    for (reply, expected) in [(vec![], HelloError::Foreign), (newer, HelloError::Version(2))] {
+    let newer = Hello { version: 3, ..HELLO }.emit();
+    for (reply, expected) in [(vec![], HelloError::Foreign), (newer, HelloError::Version(3))] {
         let listener = iwarp::Listener::bind("127.0.0.1:0", &Default::default()).unwrap();
         let queue = CompletionQueue::new().unwrap();
         let (refused, _connection) = join(

@@ -75,11 +75,13 @@ impl Transport for Port {
     }
 }
 
+/// That of release 0.1.0.
 pub(crate) fn hello(limits: Limits) -> Hello<'static> {
-    Hello { version: Hello::VERSION, early: false, limits, first_call: None }
+    Hello { version: 1, early: false, limits, first_call: None }
 }
 
-pub(crate) fn pair([near, far]: [Limits; 2]) -> [End; 2] {
+pub(crate) fn pair(version: u8, [near, far]: [Limits; 2]) -> [End; 2] {
+    let hello = |limits| Hello { version, ..hello(limits) };
     [
         End::initiator(&hello(near), &hello(far), None, CLOSE_TIMEOUT).0,
         End::responder(far, &hello(near), CLOSE_TIMEOUT),

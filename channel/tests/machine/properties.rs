@@ -6,10 +6,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use iwarp::Buffer;
 use iwarp_channel::{
     Error, Ledger,
-    machine::{CallId, RequestId, Stop, Ticket, Topic},
-    wire::Limits,
+    machine::{CallId, Landed, RequestId, Stop, Ticket, Topic, Window},
+    wire::{Hello, Limits},
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -76,6 +77,22 @@ proptest! {
     }
 
     #[test]
+    fn a_graceful_close_loses_no_request_that_was_seen(
+        limits in [limits(), limits()],
+        before in steps(),
+        after in steps(),
+    ) {
+        let mut world = World::after(limits, &before);
+        world.step(0, &Step::CloseGracefully);
+        after.iter().for_each(|(side, step)| world.step(*side, step));
+        world.finish();
+        world.unstall();
+        for host in &world.hosts {
+            prop_assert!(host.end.closed().is_ok() && host.tasks.is_empty(), "{:?}", host.tasks);
+        }
+    }
+
+    #[test]
     fn a_cut_ends_every_wait_with_a_true_ledger(limits in [limits(), limits()], steps in steps()) {
         let mut world = World::after(limits, &steps);
         world.cut();
@@ -106,6 +123,8 @@ enum Step {
     Call(Plan),
     Cancel(usize),
     Request,
+    /// Takes a request before its body, and reads that into a sink.
+    Unread,
     Respond(usize),
     Run,
     Flush,
@@ -113,6 +132,7 @@ enum Step {
     Complete,
     Tick,
     Close,
+    CloseGracefully,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -121,6 +141,8 @@ struct Plan {
     response: Option<usize>,
     window: u32,
     hurried: bool,
+    header: usize,
+    sink: bool,
 }
 
 fn limits() -> impl Strategy<Value = Limits> {
@@ -140,18 +162,20 @@ fn limits() -> impl Strategy<Value = Limits> {
 fn steps() -> impl Strategy<Value = Vec<(usize, Step)>> {
     let response = prop::option::weighted(0.9, 0..=256usize);
     let window = prop_oneof![3 => Just(256u32), 1 => 0..256u32];
-    let plan = (4..=256usize, response, window, prop::bool::weighted(0.3));
+    let plan =
+        (4..=256usize, response, window, prop::bool::weighted(0.3), 0..=16usize, any::<bool>());
     let step = prop_oneof![
         6 => (0..STREAMS, any::<u8>()).prop_map(|(stream, len)| Step::Send(stream, len)),
         3 => (1..STREAMS).prop_map(Step::Take),
         1 => Just(Step::Storm),
         1 => Just(Step::TakeAny),
         1 => (0..STREAMS).prop_map(Step::Confirm),
-        3 => plan.prop_map(|(request, response, window, hurried)| {
-            Step::Call(Plan { request, response, window, hurried })
+        3 => plan.prop_map(|(request, response, window, hurried, header, sink)| {
+            Step::Call(Plan { request, response, window, hurried, header, sink })
         }),
         1 => (0..4usize).prop_map(Step::Cancel),
-        3 => Just(Step::Request),
+        2 => Just(Step::Request),
+        2 => Just(Step::Unread),
         3 => (0..4usize).prop_map(Step::Respond),
         6 => Just(Step::Run),
         8 => Just(Step::Flush),
@@ -172,6 +196,7 @@ struct World {
     /// The calls whose response was accepted for sending.
     answered: BTreeSet<usize>,
     cut: bool,
+    graceful: bool,
 }
 
 struct Host {
@@ -196,6 +221,9 @@ struct Task {
     waiting: Option<Topic>,
 }
 
+/// The length of a header, whose bytes all have that value.
+type Header = usize;
+
 #[derive(Clone, Copy, Debug)]
 enum Job {
     Send(u16),
@@ -203,14 +231,18 @@ enum Job {
     Confirm(Ticket),
     Await(CallId, usize),
     Serve,
+    Read(RequestId, Header),
     Closed,
 }
 
 impl World {
     fn after(limits: [Limits; 2], steps: &[(usize, Step)]) -> Self {
         let mut each = limits.into_iter();
-        let hosts = net::pair(limits).map(|end| Host {
-            end,
+        let hosts = net::pair(Hello::VERSION, limits).map(|mut end| Host {
+            end: {
+                end.set_budget(300);
+                end
+            },
             port: Port::default(),
             limits: each.next().unwrap(),
             tasks: Vec::new(),
@@ -229,6 +261,7 @@ impl World {
             served: BTreeSet::new(),
             answered: BTreeSet::new(),
             cut: false,
+            graceful: false,
         };
         for (side, step) in steps {
             world.step(*side, step);
@@ -274,7 +307,12 @@ impl World {
                 self.plans.push(plan);
                 let deadline = plan.hurried.then_some(self.now + Duration::from_secs(1));
                 let request = pattern(number, plan.request);
-                if let Ok(id) = host.end.call(request, plan.window, deadline) {
+                let window = match plan.sink {
+                    true => Window::Sink(Buffer::zeroed(plan.window as usize)),
+                    false => Window::Limit(plan.window),
+                };
+                let header = header(plan.header);
+                if let Ok(id) = host.end.call_with_header(&header, request, window, deadline) {
                     host.spawn(Job::Await(id, number));
                 }
             }
@@ -285,13 +323,25 @@ impl World {
                 }
             }
             Step::Request => _ = self.take_request(side),
+            Step::Unread => {
+                if let Ok(Some((request, header, len))) = host.end.unread_request() {
+                    assert_eq!(header, self::header(header.len()));
+                    host.end.read_request(request, Buffer::zeroed(len + 1)).unwrap();
+                    host.spawn(Job::Read(request, header.len()));
+                }
+            }
             Step::Respond(index) if index < host.held.len() => {
                 let (request, number) = host.held.remove(index);
                 let response = self.plans[number].response;
                 let response = response.map(|len| pattern(!number, len));
-                if host.end.respond(request, response).is_ok() {
+                let result = match response {
+                    Some(body) => host.end.respond_with_header(request, &header(number % 17), body),
+                    None => host.end.respond(request, None),
+                };
+                if result.is_ok() {
                     self.answered.insert(number);
                 }
+                assert!(!self.graceful || !matches!(result, Err(Error::Closed)) || side == 1);
             }
             Step::Respond(_) => {}
             Step::Run => self.run_tasks(side),
@@ -311,6 +361,11 @@ impl World {
                 host.end.close(self.now);
                 host.spawn(Job::Closed);
             }
+            Step::CloseGracefully => {
+                self.graceful = true;
+                host.end.close_gracefully(self.now);
+                host.spawn(Job::Closed);
+            }
         }
         self.transmit(side);
     }
@@ -319,6 +374,10 @@ impl World {
         let receives = self.hosts[1 - side].limits.receives.into();
         let host = &mut self.hosts[side];
         host.end.transmit(&mut host.port);
+        if self.graceful {
+            host.end.handle_timeout(self.now);
+            host.end.transmit(&mut host.port);
+        }
         assert!(self.cut || !host.port.aborted, "{:?}", host.end.closed());
         // A receive is posted again only when the peer has handled its Send.
         let is_send = |it: &&Wire| matches!(it, Wire::Send(_));
@@ -404,37 +463,56 @@ impl World {
             Job::Await(id, number) => {
                 let plan = self.plans[number];
                 let fits = plan.response.filter(|&len| len <= plan.window as usize);
-                match host.end.response(id) {
-                    Ok(response) => assert_eq!(response, pattern(!number, fits.unwrap())),
+                match host.end.response_with_header(id) {
+                    Ok((head, body)) => {
+                        assert_eq!(matches!(body, Landed::Sink(_)), plan.sink);
+                        assert_eq!(Bytes::from(body), pattern(!number, fits.unwrap()));
+                        assert_eq!(head, header(number % 17));
+                    }
+                    Err(Stop::Failed(Error::Refused)) => {
+                        assert!(self.graceful && !self.served.contains(&number));
+                    }
                     Err(Stop::Failed(Error::Deadline)) => assert!(plan.hurried),
                     Err(Stop::Failed(Error::Unanswered)) => assert_eq!(plan.response, None),
                     Err(Stop::Failed(Error::TooLong { len, .. })) => {
                         assert_eq!((Some(len as usize), None), (plan.response, fits));
                     }
                     Err(Stop::Failed(Error::Closed)) => {
+                        assert!(!self.graceful || side == 1 && !self.served.contains(&number));
                         assert!(host.closed_first || !self.answered.contains(&number));
                     }
                     Err(stop) => return Err(stop),
                 }
             }
             Job::Serve => while self.take_request(side)? {},
+            Job::Read(request, header) => match host.end.request_body(request) {
+                Ok(body) => self.hold(side, request, header, &body),
+                Err(Stop::Failed(Error::Cancelled)) => host.end.respond(request, None)?,
+                Err(stop) => return Err(stop),
+            },
             Job::Closed => drop(host.end.closed()?),
         }
         Ok(())
     }
 
     fn take_request(&mut self, side: usize) -> Result<bool, Stop> {
-        let host = &mut self.hosts[side];
-        let Some((request, body)) = host.end.request()? else {
+        let Some((request, head, body)) = self.hosts[side].end.request_with_header()? else {
             return Ok(false);
         };
+        assert_eq!(head, header(head.len()));
+        self.hold(side, request, head.len(), &body);
+        Ok(true)
+    }
+
+    fn hold(&mut self, side: usize, request: RequestId, header: Header, body: &[u8]) {
+        let host = &mut self.hosts[side];
         let number = u32::from_be_bytes(body[..4].try_into().unwrap()) as usize;
         assert_eq!(body, pattern(number, self.plans[number].request));
+        assert_eq!(header, self.plans[number].header);
         assert_eq!(request.window(), self.plans[number].window as usize);
         assert!(self.served.insert(number), "call {number} was repeated");
         host.held.push((request, number));
         assert!(host.held.len() <= host.limits.calls.into());
-        Ok(true)
     }
 
     fn check_message(&mut self, side: usize, stream: u16, message: &[u8]) {
@@ -506,4 +584,8 @@ fn pattern(number: usize, len: usize) -> Bytes {
     let tail = (0..).map(|at: usize| at.wrapping_mul(7).wrapping_add(number) as u8);
     let head = (number as u32).to_be_bytes();
     head.into_iter().chain(tail).take(len).collect()
+}
+
+fn header(len: Header) -> Vec<u8> {
+    vec![len as u8; len]
 }

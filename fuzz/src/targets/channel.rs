@@ -8,7 +8,7 @@ use bytes::Bytes;
 use iwarp::{Buffer, RemoteBuffer, Stag};
 use iwarp_channel::{
     Error,
-    machine::{CallId, Machine, RequestId, Stop, Ticket, Transport},
+    machine::{CallId, Machine, RequestId, Stop, Ticket, Transport, Window},
     wire::{Body, Failure, Frame, Hello, Limits},
 };
 
@@ -42,7 +42,7 @@ pub fn channel(input: &[u8]) {
             "a call that never ends"
         );
     }
-    assert!(end.machine.closed().is_ok() || end.port.exposed() == 0, "exposed after the end");
+    assert!(end.port.exposed() == 0, "exposed after the end");
 }
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,6 +53,8 @@ struct End {
     now: Instant,
     calls: Vec<(CallId, u32)>,
     requests: Vec<RequestId>,
+    /// Those whose bodies are on their way into a sink.
+    reading: Vec<RequestId>,
     tickets: Vec<Ticket>,
     /// What the peer has sent on each stream, and the application has not taken.
     unread: BTreeMap<u16, VecDeque<Vec<u8>>>,
@@ -60,6 +62,7 @@ struct End {
 
 /// The connection, and what a peer learns from it.
 struct Port {
+    version: u8,
     local: Limits,
     peer: Limits,
     /// The Sends that the peer has not granted again.
@@ -70,6 +73,8 @@ struct Port {
     exposures: Rc<()>,
     /// The ids of the calls that went out.
     called: Vec<u32>,
+    /// Those of them whose requests were exposed.
+    lent: Vec<u32>,
     /// The messages sent on each stream, and the bytes of window that they use.
     sent: BTreeMap<u16, (u64, u64)>,
     closed: bool,
@@ -81,7 +86,7 @@ impl End {
         let (initiator, first_call) =
             (dice.any::<bool>(), dice.rarely().then_some((300, &b"first"[..])));
         let [ours, theirs] = [initiator, !initiator].map(|requests: bool| Hello {
-            version: Hello::VERSION,
+            version: if requests != initiator && dice.rarely() { 1 } else { Hello::VERSION },
             early: false,
             limits: Limits {
                 credits: !dice.rarely(),
@@ -90,7 +95,7 @@ impl End {
                 calls: dice.pick(&[2, 1, 8]),
                 streams: dice.pick(&[3, 0, 1 << 16]),
                 stream_window: dice.pick(&[64, 300]),
-                max_body: dice.pick(&[256, 2000]),
+                max_body: dice.pick(&[256, 2000, 3 << 20]),
             },
             first_call: first_call.filter(|_| requests),
         });
@@ -102,11 +107,15 @@ impl End {
         }
         bytes.truncate(if dice.fault() { dice.upto(50) } else { usize::MAX });
         let theirs = Hello::parse(&bytes).ok()?;
-        let (machine, first) = match initiator {
+        let (mut machine, first) = match initiator {
             true => Machine::initiator(&ours, &theirs, None, CLOSE_TIMEOUT),
             false => (Machine::responder(ours.limits, &theirs, CLOSE_TIMEOUT), None),
         };
+        if dice.any() {
+            machine.set_budget(0);
+        }
         let port = Port {
+            version: ours.version.min(theirs.version),
             local: ours.limits,
             peer: theirs.limits,
             ungranted: 0,
@@ -114,6 +123,7 @@ impl End {
             reads: VecDeque::new(),
             exposures: Rc::default(),
             called: first.iter().map(|_| 0).collect(),
+            lent: Vec::new(),
             sent: BTreeMap::new(),
             closed: false,
             hung_up: false,
@@ -124,6 +134,7 @@ impl End {
             now: Instant::now(),
             calls: first.map(|call| (call, 300)).into_iter().collect(),
             requests: Vec::new(),
+            reading: Vec::new(),
             tickets: Vec::new(),
             unread: BTreeMap::new(),
         })
@@ -136,7 +147,13 @@ impl End {
             let credits =
                 if self.port.uses_credits() && dice.any() { self.port.ungranted } else { 0 };
             self.port.ungranted -= credits;
-            self.frame(dice).emit(credits, &mut packet);
+            let frame = self.frame(dice);
+            if let Frame::Call(id, ..) | Frame::Response(id, _) = frame
+                && dice.rarely()
+            {
+                Frame::Header(id, b"head").emit(0, &mut packet);
+            }
+            frame.emit(credits, &mut packet);
         }
         match dice.fault().then(|| (dice.upto(packet.len() - 1), dice.any())) {
             Some((at, 0)) => packet.truncate(at),
@@ -169,7 +186,8 @@ impl End {
         let len = dice.upto(20);
         let bytes = dice.bytes(len);
         let len = if dice.fault() { dice.any() } else { 1 + dice.len() as u64 };
-        let remote = RemoteBuffer { stag: Stag(1), offset: 0, len };
+        let len = if dice.rarely() { len.wrapping_add(2 << 20) } else { len };
+        let remote = RemoteBuffer { stag: Stag(1), offset: dice.pick(&[0, u64::MAX]), len };
         let body = dice.pick(&[Body::Inline(bytes), Body::Remote(remote)]);
         let called = &mut self.port.called;
         match dice.upto(11) {
@@ -185,10 +203,11 @@ impl End {
             }
             8 if !called.is_empty() => Frame::Failure(
                 called.remove(0),
-                dice.pick(&[Failure::Unanswered, Failure::TooLong(len)]),
+                dice.pick(&[Failure::Unanswered, Failure::TooLong(len), Failure::Refused]),
             ),
             9 => Frame::Forget(id),
             10 if dice.rarely() => Frame::Close,
+            11 if !self.port.lent.is_empty() => Frame::Release(self.port.lent.remove(0)),
             _ => Frame::Grant,
         }
     }
@@ -208,19 +227,25 @@ impl End {
 
     /// One call by the application.
     fn act(&mut self, dice: &mut Dice<'_>) {
-        let Self { machine, calls, requests, tickets, .. } = self;
+        let Self { machine, calls, requests, reading, tickets, .. } = self;
         let (stream, index, len) = (stream(dice), dice.upto(3), dice.len());
         let bytes = Bytes::from(vec![7; len]);
         let mut taken = None;
-        match dice.upto(11) {
+        let header = dice.pick(&[&b""[..], b"head"]);
+        match dice.upto(13) {
             0 => tickets.extend(machine.send(stream, &bytes).ok()),
             1 => _ = tickets.get(index).map(|&ticket| machine.confirm(ticket)),
             2 => taken = machine.receive(stream).ok().flatten().map(|it| (stream, it)),
             3 => taken = machine.receive_any().ok().flatten(),
             4 | 5 => {
                 let (window, deadline) =
-                    (dice.pick(&[2000, 10]), dice.pick(&[None, Some(self.now)]));
-                calls.extend(machine.call(bytes, window, deadline).map(|call| (call, window)));
+                    (dice.pick(&[2000, 10, 3 << 20]), dice.pick(&[None, Some(self.now)]));
+                let place = match dice.any() {
+                    true => Window::Sink(Buffer::zeroed(window as usize)),
+                    false => Window::Limit(window),
+                };
+                let call = machine.call_with_header(header, bytes, place, deadline);
+                calls.extend(call.map(|call| (call, window)));
             }
             6 if index < calls.len() => match machine.response(calls[index].0) {
                 Err(Stop::Wait(_)) => {}
@@ -237,13 +262,28 @@ impl End {
                 }
             }
             9 if index < requests.len() => {
-                _ = machine.respond(requests.remove(index), Some(bytes).filter(|_| len > 0))
+                let request = requests.remove(index);
+                reading.retain(|&it| it != request);
+                _ = match len {
+                    0 => machine.respond(request, None),
+                    _ => machine.respond_with_header(request, header, bytes),
+                };
             }
             10 => {
                 self.now += Duration::from_secs(1);
                 machine.handle_timeout(self.now);
             }
             11 if dice.any() => machine.close(self.now),
+            11 if dice.any() => machine.close_gracefully(self.now),
+            12 => {
+                if let Ok(Some((request, _, len))) = machine.unread_request() {
+                    requests.push(request);
+                    if dice.any() && machine.read_request(request, Buffer::zeroed(len)).is_ok() {
+                        reading.push(request);
+                    }
+                }
+            }
+            13 => reading.retain(|&it| matches!(machine.request_body(it), Err(Stop::Wait(_)))),
             _ => {}
         }
         if let Some((stream, message)) = taken {
@@ -298,7 +338,13 @@ impl Transport for Port {
                     *messages += 1;
                     *bytes += (Frame::HEADER + message.len()) as u64;
                 }
-                Frame::Call(id, ..) => self.called.push(id),
+                Frame::Call(id, _, body) => {
+                    self.called.push(id);
+                    self.lent.extend(matches!(body, Body::Remote(_)).then_some(id));
+                }
+                Frame::Header(..) | Frame::Release(_) | Frame::Failure(_, Failure::Refused) => {
+                    assert!(self.version >= 2, "{frame:?} in version 1");
+                }
                 Frame::Close => self.closed = true,
                 _ => {}
             }
