@@ -1,6 +1,7 @@
 //! The `iwarp` command.
 
 mod address;
+mod chain;
 mod conform;
 mod decode;
 mod devices;
@@ -80,7 +81,7 @@ fn main() -> ExitCode {
         if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        _ = writeln!(io::stderr(), "iwarp: {error:#}");
+        _ = writeln!(io::stderr(), "iwarp: {}", chain::one_line(&error));
         ExitCode::FAILURE
     })
 }

@@ -97,7 +97,7 @@ fn server(listener: &Listener, stop: &AtomicBool, mut out: impl Write) -> Result
         let mut server = match Server::accept(incoming, &queue) {
             Ok(server) => server,
             Err(error) => {
-                writeln!(out, "refused {peer}: {error:#}")?;
+                writeln!(out, "refused {peer}: {}", crate::chain::one_line(&error))?;
                 continue;
             }
         };

@@ -112,7 +112,11 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
         let session =
             move || serve(incoming, &rounds, verbose).with_context(|| format!("client {peer}"));
         if arguments.persistent {
-            thread::spawn(|| session().map_err(|error| writeln!(io::stderr(), "iwarp: {error:#}")));
+            thread::spawn(|| {
+                session().map_err(|error| {
+                    writeln!(io::stderr(), "iwarp: {}", crate::chain::one_line(&error))
+                })
+            });
             continue;
         }
         interrupt::run(session).transpose()?;

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 /// How a link over TCP behaves, or all those that a listener accepts.
 #[derive(Clone, Debug)]
@@ -6,6 +6,8 @@ use std::time::Duration;
 pub struct Config {
     /// The protocol's own settings.
     pub protocol: iwarp_rdmap::Config,
+    /// The local address to dial from. Default: the route's.
+    pub source: Option<IpAddr>,
     /// How long the peer's host may be silent. Default: 30 s.
     pub peer_timeout: Duration,
     /// How many operations may be unfinished in the send queue. Default: 1024.
@@ -23,6 +25,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             protocol: Default::default(),
+            source: None,
             peer_timeout: Duration::from_secs(30),
             send_depth: 1024,
             receive_depth: 1024,

@@ -160,6 +160,11 @@ impl Awaited {
         self.slots[key.index as usize].unfinished == 0
     }
 
+    pub(crate) fn is_dropped(&self, route: Route) -> bool {
+        let Route::Slot(index) = route else { return false };
+        self.slots.get(index as usize).is_some_and(|slot| matches!(slot.future, Future::Dropped(_)))
+    }
+
     /// The result, if it is in. That is the last use of `key`.
     #[inline]
     pub(crate) fn take(&mut self, key: Key) -> Option<Ended> {

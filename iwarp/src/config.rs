@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use iwarp_engine::{
     self as engine,
@@ -54,6 +54,12 @@ impl Config {
     /// ```
     pub fn needs(mut self, needs: Needs) -> Self {
         self.needs = needs;
+        self
+    }
+
+    /// The local address that an initiator connects from. Default: the route's.
+    pub fn source_address(mut self, address: IpAddr) -> Self {
+        self.engine.source = Some(address).filter(|address| !address.is_unspecified());
         self
     }
 

@@ -14,71 +14,48 @@ use crate::needs::Needs;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Work that a failure flushes carries that failure, not a generic status.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Error {
     /// The peer broke the protocol, and this end ended the connection.
-    #[error("{0} (error {code}, {section})", code = .0.code(), section = .0.section())]
     Protocol(Fault),
     /// The peer broke the protocol, and a device ended the connection. This is all that it tells.
-    #[error("the device ended the connection for {0} by the peer")]
     Violation(&'static str),
     /// The peer ended the connection with a Terminate.
-    #[error("terminated by the peer: {0}")]
     Terminated(Arc<Terminate>),
     /// The responder refused the connection.
-    #[error("{0}")]
     Rejected(Arc<Rejection>),
     /// A deadline of the [`Config`](crate::Config) passed, and the connection failed.
-    #[error("timed out waiting for {0}")]
     TimedOut(Wait),
     /// The peer closed the connection while something was due from it.
-    #[error("the peer closed the connection while this end was waiting for {0}")]
     Cut(Wait),
     /// The responder ended TCP in place of a Reply, and the Request's private data was not sent again.
-    #[error(
-        "the peer {} the connection in place of an MPA Reply: it may have acted on the private data, \
-         or may speak only revision 1. `Config::reconnect(true)` sends the Request again in that",
-        if *.reset { "reset" } else { "closed" }
-    )]
     Dropped {
         /// It sent a reset, and not a FIN.
         reset: bool,
     },
     /// The timeout passed to this call ran out. Nothing has failed, and the call can be repeated.
-    #[error("timed out{}", if *.held { HELD } else { "" })]
     Elapsed {
         /// A responder concerned is still waiting for the first FPDU, and may send nothing.
         held: bool,
     },
     /// This end gave the connection up.
-    #[error("the connection was aborted locally")]
     Aborted,
     /// The connection cannot do what was asked.
-    #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(Refusal),
     /// The queue holds as many operations as the [`Config`](crate::Config) allows.
-    #[error("the queue is full: take completions before posting more")]
     QueueFull,
     /// An argument is wrong.
-    #[error("{0}")]
     Invalid(&'static str),
     /// The queue, listener or connection was made before a `fork`, and only the parent can use it.
-    #[error(
-        "this was inherited through a fork, and only the parent process can use it: make a new one"
-    )]
     Forked,
     /// [`Backend::Rnic`](crate::Backend::Rnic) was asked for, and cannot be had.
-    #[error("cannot offload: {0}")]
     NoOffload(Reason),
     /// The connection's device lacks this. See [`Capabilities`](crate::Capabilities).
-    #[error("the device does not support {0}: name it in `Config::needs`, or use the TCP back end")]
     Unsupported(&'static str),
     /// An RDMA device or its libraries failed.
-    #[error("{0}")]
     Device(Arc<str>),
-    /// A system call failed.
-    #[error("{action}: {cause}")]
+    /// A system call failed. The message includes the cause, which is also the error's `source`.
     Io {
         /// What was being done.
         action: Arc<str>,
@@ -189,6 +166,79 @@ impl Error {
 
     pub(crate) fn io(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         Self::Io { action: action.to_string().into(), cause: Arc::new(cause.into()) }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Protocol(fault) => write!(f, "{fault} (error {}, {})", fault.code(), fault.section()),
+            Self::Violation(what) => write!(f, "the device ended the connection for {what} by the peer"),
+            Self::Terminated(terminate) => write!(f, "terminated by the peer: {terminate}"),
+            Self::Rejected(rejection) => write!(f, "{rejection}"),
+            Self::TimedOut(wait) => write!(f, "timed out waiting for {wait}"),
+            Self::Cut(wait) => {
+                write!(f, "the peer closed the connection while this end was waiting for {wait}")
+            }
+            Self::Dropped { reset } => write!(
+                f,
+                "the peer {} the connection in place of an MPA Reply: it may have acted on the private data, \
+                 or may speak only revision 1. `Config::reconnect(true)` sends the Request again in that",
+                if *reset { "reset" } else { "closed" }
+            ),
+            Self::Elapsed { held } => write!(f, "timed out{}", if *held { HELD } else { "" }),
+            Self::Aborted => f.write_str("the connection was aborted locally"),
+            Self::Refused(refusal) => refusal.fmt(f),
+            Self::QueueFull => f.write_str("the queue is full: take completions before posting more"),
+            Self::Invalid(what) => f.write_str(what),
+            Self::Forked => f.write_str(
+                "this was inherited through a fork, and only the parent process can use it: make a new one",
+            ),
+            Self::NoOffload(reason) => write!(f, "cannot offload: {reason}"),
+            Self::Unsupported(what) => {
+                write!(f, "the device does not support {what}: name it in `Config::needs`, or use the TCP back end")
+            }
+            Self::Device(what) => f.write_str(what),
+            Self::Io { action, cause } => write!(f, "{action}: {cause}"),
+        }
+    }
+}
+
+/// Not derived, since the source would then be the `Arc`, which does not downcast to an `io::Error`.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Io { cause, .. } => Some(&**cause),
+            _ => None,
+        }
+    }
+}
+
+/// Chooses the nearest kind, and wraps the error, which `downcast` gives back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind::*;
+        let kind = match &error {
+            Error::Io { cause, .. } => cause.kind(),
+            Error::Protocol(_) | Error::Violation(_) => InvalidData,
+            Error::Terminated(_) | Error::Dropped { .. } => ConnectionReset,
+            Error::Rejected(_) => ConnectionRefused,
+            Error::TimedOut(_) | Error::Elapsed { .. } => TimedOut,
+            Error::Cut(_) => UnexpectedEof,
+            Error::Aborted => ConnectionAborted,
+            Error::Refused(Refusal::Closed) => BrokenPipe,
+            Error::Refused(_) | Error::Invalid(_) => InvalidInput,
+            Error::QueueFull => WouldBlock,
+            Error::NoOffload(_) | Error::Unsupported(_) => Unsupported,
+            Error::Forked | Error::Device(_) => Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
     }
 }
 

@@ -21,6 +21,7 @@ use crate::{
     config::Config,
     connection::Connection,
     error::{Error, Reason, Result},
+    greeter::Greeter,
     queue::CompletionQueue,
 };
 
@@ -56,12 +57,19 @@ impl Incoming {
     /// Begins MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3), and blocks until
     /// the Request is in. `unread` is what the application has read beyond its own protocol.
     pub fn from_stream(stream: TcpStream, unread: &[u8], config: &Config) -> Result<Self> {
-        config.backend.fall_back(Reason::STREAM_IN_USE)?;
-        let stream = ByteStream::adopt(stream, config.engine.peer_timeout).map_err(not_adopted)?;
-        Ok(Self::new(
-            Greeting::new(stream, unread, Arc::new(config.engine.clone())).wait()?,
-            config,
-        ))
+        Ok(Self::new(greeting(stream, unread, config)?.wait()?, config))
+    }
+
+    /// [`from_stream`](Self::from_stream) in a task. A stream of tokio's converts with `into_std`. Dropping the
+    /// future closes the stream.
+    pub async fn from_stream_async(
+        stream: TcpStream,
+        unread: &[u8],
+        config: &Config,
+    ) -> Result<Self> {
+        let copy = stream.try_clone().map_err(not_adopted)?.into();
+        let greeter = Greeter::start(copy, greeting(stream, unread, config)?, config);
+        Ok(Self::new(greeter.map_err(not_adopted)?.request().await?, config))
     }
 
     /// The initiator's address.
@@ -202,4 +210,10 @@ impl Deref for Accepting {
     fn deref(&self) -> &Connection {
         &self.connection
     }
+}
+
+fn greeting(stream: TcpStream, unread: &[u8], config: &Config) -> Result<Greeting> {
+    config.backend.fall_back(Reason::STREAM_IN_USE)?;
+    let stream = ByteStream::adopt(stream, config.engine.peer_timeout).map_err(not_adopted)?;
+    Ok(Greeting::new(stream, unread, Arc::new(config.engine.clone())))
 }

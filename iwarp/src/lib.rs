@@ -12,6 +12,7 @@ mod device;
 mod error;
 mod exposed;
 mod futures;
+mod greeter;
 mod handle;
 mod hook;
 mod incoming;
@@ -31,6 +32,7 @@ mod queue;
 mod receive_queue;
 mod report;
 pub mod sim;
+mod simulation;
 #[cfg(feature = "pcap")]
 mod tap;
 mod waiting;

@@ -17,6 +17,7 @@ use crate::{
     config::Config,
     error::{Error, Reason, Result},
     incoming::Incoming,
+    simulation,
     waiting::{Waiting, mio_source},
 };
 
@@ -32,6 +33,8 @@ pub struct Listener {
     rnic: Option<choice::Acceptor>,
     /// They take turns.
     rnic_first: AtomicBool,
+    /// In the place of both.
+    simulated: Option<simulation::Listener>,
     on_request: Arc<Signal>,
     waiting: Waiting,
     address: SocketAddr,
@@ -51,6 +54,15 @@ impl Listener {
             bound = bound.or_else(|_| Self::bind_one(address, config));
         }
         bound
+    }
+
+    /// [`bind`](Self::bind) on tokio, which a host name does not block.
+    #[cfg(feature = "tokio")]
+    pub async fn bind_async(
+        address: impl tokio::net::ToSocketAddrs,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::bind(&crate::address::resolve_async(address).await?[..], config)
     }
 
     /// The address, with the port that the system chose if 0 was asked for.
@@ -83,14 +95,24 @@ impl Listener {
     }
 
     fn bind_one(mut address: SocketAddr, config: &Config) -> Result<Self> {
-        let shard =
-            Shard::without_worker().map_err(|cause| Error::io("creating a listener", cause))?;
+        let shard = simulation::shard_or(Shard::without_worker)
+            .map_err(|cause| Error::io("creating a listener", cause))?;
         let (waiting, on_request) = (Waiting::new(shard), Arc::<Signal>::default());
         let over_tcp = |address| {
             engine::Listener::bind(&waiting.shard, address, &config.engine, on_request.clone())
         };
         let offloaded = |address| choice::listen(address, config, &waiting.shard, &on_request);
-        let (tcp, rnic) = if config.backend == Backend::Auto && address.ip().is_unspecified() {
+        let mut simulated = None;
+        let (tcp, rnic) = if let Some(simulation) = simulation::current() {
+            let port = simulation.network.bind(address);
+            let port =
+                port.map_err(|cause| Error::io(format_args!("listening on {address}"), cause))?;
+            address = port.local_addr();
+            let on_request = on_request.clone();
+            simulated =
+                Some(simulation::Listener::new(&waiting.shard, port, &config.engine, on_request));
+            (None, None)
+        } else if config.backend == Backend::Auto && address.ip().is_unspecified() {
             // TCP has every interface, and a card takes what comes to its own before TCP sees it.
             let tcp = over_tcp(address)?;
             match offloaded(tcp.local_addr()) {
@@ -120,6 +142,7 @@ impl Listener {
             tcp,
             rnic,
             rnic_first: false.into(),
+            simulated,
             on_request,
             waiting,
             address,
@@ -128,6 +151,9 @@ impl Listener {
     }
 
     fn pop(&self) -> Option<Incoming> {
+        if let Some(simulated) = &self.simulated {
+            return Some(Incoming::new(simulated.pop()?, &self.config));
+        }
         let tcp = || {
             let (tcp, reason) = self.tcp.as_ref()?;
             Some(Incoming::new(tcp.pop()?, &self.config).because(reason.clone()))

@@ -8,13 +8,14 @@ use std::{
 use iwarp_engine::{ByteStream, Origin, Step, rdmap::AfterReply};
 
 use crate::{
-    address::{not_adopted, resolve},
+    address::{not_adopted, reachable, resolve},
     choice,
     config::Config,
     connection::Connection,
-    error::{Reason, Result},
+    error::{Error, Reason, Result},
     link::Milestone,
     queue::CompletionQueue,
+    simulation,
 };
 
 /// A connection whose Request has not been sent.
@@ -56,6 +57,17 @@ impl Connection {
     ) -> Result<Self> {
         Outgoing::new(address, queue, config)?.connect(&[])
     }
+
+    /// [`connect`](Self::connect) on tokio, which a host name does not block. Dropping the future closes the
+    /// connection.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_async(
+        address: impl tokio::net::ToSocketAddrs,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Outgoing::new_async(address, queue, config).await?.connect_async(&[]).await
+    }
 }
 
 impl Outgoing {
@@ -68,7 +80,18 @@ impl Outgoing {
         config: &Config,
     ) -> Result<Self> {
         queue.0.waiting.check()?;
-        let addresses = resolve(address)?;
+        let addresses = reachable(resolve(address)?, config.engine.source)?;
+        if let Some(simulation) = simulation::current() {
+            if !simulation.shard.is(&queue.0.waiting.shard) {
+                return Err(Error::Invalid("the queue was made outside this thread's simulation"));
+            }
+            let stream = simulation.network.connect(config.engine.source, &addresses);
+            return Self::over(
+                Origin::Initiate(ByteStream::simulated(stream), Vec::new()),
+                queue,
+                config,
+            );
+        }
         match choice::dial(&addresses, queue, config) {
             Ok((link, reason)) => {
                 Ok(Self { connection: Connection::offloaded(link, queue, config)?.because(reason) })
@@ -77,8 +100,18 @@ impl Outgoing {
         }
     }
 
+    /// [`new`](Self::new) on tokio, which a host name does not block.
+    #[cfg(feature = "tokio")]
+    pub async fn new_async(
+        address: impl tokio::net::ToSocketAddrs,
+        queue: &CompletionQueue,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::new(&crate::address::resolve_async(address).await?[..], queue, config)
+    }
+
     /// Prepares to begin MPA on a TCP stream that is already in use (RFC 5044 section 7.1.3).
-    /// `unread` is what the application has read from it beyond its own protocol.
+    /// `unread` is what the application has read from it beyond its own protocol. Never blocks.
     pub fn from_stream(
         stream: TcpStream,
         unread: &[u8],

@@ -13,6 +13,7 @@ use crate::{
     completion::{Completion, Outcome},
     error::{Error, Result},
     memory::Memory,
+    simulation,
     waiting::{Waiting, mio_source},
 };
 
@@ -41,14 +42,14 @@ pub(crate) struct Shared {
 impl CompletionQueue {
     /// A queue whose connections are served whatever the application is doing.
     pub fn new() -> Result<Self> {
-        Self::on(Shard::shared())
+        Self::on(simulation::shard_or(Shard::shared))
     }
 
     /// A queue with no thread, for an application that has its own event loop. Nothing moves, and
     /// no peer is served, unless the application polls or waits. Only a task that waits outside tokio
     /// gets it a worker thread, from then on.
     pub fn without_helper() -> Result<Self> {
-        Self::on(Shard::without_worker())
+        Self::on(simulation::shard_or(Shard::without_worker))
     }
 
     /// The next completion, if there is one. Never blocks.

@@ -78,6 +78,43 @@ impl Reporter {
             *posted = Posted::default();
         }
         let Posted::Owned(memory) = posted else { return };
+        if let Memory::Staged(_) = memory {
+            return self.complete_staged(out, (id, kind, reported), mem::take(memory), result());
+        }
+        self.deliver(out, (id, kind, reported), memory, result);
+    }
+
+    /// A region gets its bytes, unless the operation failed or its future was dropped.
+    #[cold]
+    fn complete_staged(
+        &mut self,
+        out: &mut Completions<'_>,
+        operation @ (id, ..): (u64, Kind, bool),
+        memory: Memory,
+        result: Result<Outcome>,
+    ) {
+        let dropped = self
+            .awaited
+            .as_ref()
+            .zip(Route::of(id))
+            .is_some_and(|(it, route)| it.is_dropped(route));
+        match (&memory, &result) {
+            (Memory::Staged(staged), Ok(Outcome::Done)) if !dropped => staged.deliver(usize::MAX),
+            (Memory::Staged(staged), Ok(Outcome::Received(it))) => staged.deliver(it.len as usize),
+            _ => {}
+        }
+        out.release(memory);
+        self.deliver(out, operation, &mut Memory::None, || result);
+    }
+
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        out: &mut Completions<'_>,
+        (id, kind, reported): (u64, Kind, bool),
+        memory: &mut Memory,
+        result: impl FnOnce() -> Result<Outcome>,
+    ) {
         let route = self.awaited.as_ref().and_then(|_| Route::of(id));
         if !reported || route == Some(Route::Nowhere) {
             // A pool's buffer must be back before any later completion can be seen.

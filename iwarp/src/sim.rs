@@ -8,6 +8,7 @@ use std::{fmt, sync::Arc, time::Instant};
 use iwarp_engine::{ByteStream, Caller, Greeting, Origin, Shard};
 pub use iwarp_engine::{Clock, Transport};
 
+pub use crate::simulation::{Entered, Network, Port, Simulation};
 use crate::{
     config::Config, error::Result, incoming::Incoming, outgoing::Outgoing, queue::CompletionQueue,
 };

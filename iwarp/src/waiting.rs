@@ -18,6 +18,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use crate::{
     error::{Error, Result},
     proxy::Proxy,
+    simulation,
 };
 
 /// A shard, as one completion queue or listener waits on it.
@@ -189,7 +190,7 @@ impl Drop for Waiting {
         if self.shard.is_inherited() {
             // The parent shares the loop's epoll instance too.
             std::mem::forget((self.shard.clone(), self.in_loop.get_mut().map(Option::take)));
-        } else {
+        } else if simulation::current().is_none_or(|it| !it.shard.is(&self.shard)) {
             self.shard.abandon();
         }
     }

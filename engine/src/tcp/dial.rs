@@ -8,7 +8,10 @@ use std::{
 
 use socket2::Socket;
 
-use crate::transport::{open, prepare};
+use crate::{
+    config::Config,
+    transport::{open, prepare},
+};
 
 #[derive(Debug)]
 pub(super) struct Dial {
@@ -56,13 +59,15 @@ impl Dial {
     }
 
     /// The socket for an attempt on `peer`.
-    pub(super) fn socket(
-        &mut self,
-        peer: SocketAddr,
-        peer_timeout: Duration,
-    ) -> io::Result<Socket> {
+    pub(super) fn socket(&mut self, peer: SocketAddr, config: &Config) -> io::Result<Socket> {
+        let peer_timeout = config.peer_timeout;
         let Some(Source { socket, address, type_of_service, .. }) = &mut self.source else {
-            return open(peer, peer_timeout);
+            let socket = open(peer, peer_timeout)?;
+            config
+                .source
+                .map(|source| socket.bind(&SocketAddr::new(source, 0).into()))
+                .transpose()?;
+            return Ok(socket);
         };
         if let Some(socket) = socket.take() {
             return prepare(socket, peer, peer_timeout);

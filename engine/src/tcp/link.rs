@@ -403,8 +403,7 @@ impl<B: Source + Sink + Default> TcpLink<B> {
         self.drop_wire(io);
         let (Some(dial), Some(peer)) = (&mut self.dial, self.peer) else { return };
         dial.begin_attempt(io.now());
-        let stream =
-            dial.socket(peer, self.config.peer_timeout).and_then(|it| ByteStream::dial(it, peer));
+        let stream = dial.socket(peer, &self.config).and_then(|it| ByteStream::dial(it, peer));
         match stream.and_then(|stream| Wire::new(self.tapped(stream, &[]), io)) {
             Ok(wire) => (self.local, self.wire) = (wire.stream.local_addr(), Some(wire)),
             Err(cause) => self.handle_end(Some(cause), io),

@@ -110,14 +110,20 @@ impl fmt::Debug for Host {
 
 impl sim::Clock for Clock {
     fn now(&self) -> Instant {
-        self.world.epoch + self.world.lock().now
+        self.world.now()
     }
 
     fn idle(&self, until: Option<Instant>) {
         assert!(self.world.pause(self.side, until), "a wait after the network's run is over");
     }
 
+    fn suspend(&self) {
+        panic!(
+            "nothing would wake a task that waits on a `Host`: run async code with `Network::block_on`"
+        );
+    }
+
     fn key(&self) -> [u8; 16] {
-        self.world.lock().rng.u128(..).to_le_bytes()
+        self.world.key()
     }
 }

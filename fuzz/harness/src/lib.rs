@@ -3,6 +3,8 @@
 
 mod host;
 mod network;
+mod ports;
+mod runtime;
 mod socket;
 mod world;
 

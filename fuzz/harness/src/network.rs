@@ -9,9 +9,9 @@ use std::{
 
 use iwarp::Tap;
 
-use crate::{Host, world::World};
+use crate::{Host, runtime, world::World};
 
-/// The path between two hosts, and the seed of all that happens on it.
+/// The paths between hosts, and the seed of all that happens on it.
 ///
 /// By default it is slow and awkward but loses nothing: it splits reads and writes anywhere,
 /// delays each write, and holds only so many bytes in flight.
@@ -108,6 +108,24 @@ impl Network {
     pub fn tap(mut self, tap: &Tap) -> Self {
         self.tap = Some(tap.clone());
         self
+    }
+
+    /// Runs async code, with any number of hosts, and gives what it returns.
+    ///
+    /// The code is the real thing: it makes its queues, listeners, connections and channels as it does in
+    /// production, spawns tokio tasks and uses `tokio::time`. A host is an address. A listener may bind any,
+    /// and an initiator has its [`source_address`](iwarp::Config::source_address), or else one that all such
+    /// share. No socket is opened.
+    ///
+    /// It all runs on the calling thread, and time passes, in whole milliseconds, only when every task
+    /// waits. A `tokio::select!` must be `biased` for a seed to replay. Tasks that are left are dropped.
+    ///
+    /// # Panics
+    ///
+    /// If `future` does, if it makes a call of `iwarp` that has to block, if it deadlocks, or if it is still
+    /// going after a day of virtual time.
+    pub fn block_on<F: Future>(self, future: F) -> F::Output {
+        runtime::block_on(self, future)
     }
 
     /// Runs `first` and `second`, each on a [`Host`] of its own, and gives what they return.

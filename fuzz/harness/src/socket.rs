@@ -25,6 +25,7 @@ pub(crate) struct Socket {
 pub(crate) struct Link {
     /// By the side that writes.
     pipes: [Pipe; 2],
+    addresses: [SocketAddr; 2],
     /// As side 0 sees it.
     flow: Option<Flow>,
 }
@@ -51,26 +52,21 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const DIRECTIONS: [Direction; 2] = [Direction::Sent, Direction::Received];
 
 impl Socket {
+    pub(crate) fn new(world: &Arc<World>, link: usize, side: usize) -> Self {
+        Self { world: world.clone(), link, side }
+    }
+
+    /// Connects one of two hosts to the other.
     pub(crate) fn connect(world: &Arc<World>, side: usize) -> Self {
         let state = &mut *world.lock();
-        let State { network, rng, .. } = state;
-        let link = state.links.len();
-        let pipes = [(); 2].map(|()| Pipe {
-            until_flip: gap(rng, network.corrupt_every),
-            until_cut: gap(rng, network.cut_every),
-            ..Pipe::default()
-        });
-        let flow =
-            network.tap.as_ref().map(|tap| tap.flow(address(link, 0), address(link, 1), side == 0));
-        state.links.push(Link { pipes, flow });
+        let link = state.open(side, [0, 1].map(|side| address(state.links.len(), side)));
         state.sides[1 - side].backlog.push_back(link);
-        state.sides[1 - side].alarms.insert(state.now);
-        Self { world: world.clone(), link, side }
+        Self::new(world, link, side)
     }
 
     pub(crate) fn accept(world: &Arc<World>, side: usize) -> Option<Self> {
         let link = world.lock().sides[side].backlog.pop_front()?;
-        Some(Self { world: world.clone(), link, side })
+        Some(Self::new(world, link, side))
     }
 }
 
@@ -108,7 +104,7 @@ impl Write for Socket {
         let state = &mut *self.world.lock();
         let arrival = state.arrival(self.link, self.side);
         let State { links, rng, now, sides, network, .. } = state;
-        let Link { pipes, flow } = &mut links[self.link];
+        let Link { pipes, flow, .. } = &mut links[self.link];
         let pipe = &mut pipes[self.side];
         if pipe.dead {
             let (time, error) = *pipe.refused.get_or_insert((arrival, ErrorKind::BrokenPipe));
@@ -164,7 +160,8 @@ impl Transport for Socket {
     }
 
     fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        (address(self.link, self.side), address(self.link, 1 - self.side))
+        let addresses = self.world.lock().links[self.link].addresses;
+        (addresses[self.side], addresses[1 - self.side])
     }
 }
 
@@ -186,6 +183,25 @@ impl Drop for Socket {
 }
 
 impl State {
+    /// Makes a link that `side` has asked for, between the `addresses` of the two sides.
+    pub(crate) fn open(&mut self, side: usize, addresses: [SocketAddr; 2]) -> usize {
+        let Self { network, rng, .. } = self;
+        let pipes = [(); 2].map(|()| Pipe {
+            until_flip: gap(rng, network.corrupt_every),
+            until_cut: gap(rng, network.cut_every),
+            ..Pipe::default()
+        });
+        let flow = network.tap.as_ref().map(|tap| tap.flow(addresses[0], addresses[1], side == 0));
+        self.links.push(Link { pipes, addresses, flow });
+        self.sides[1 - side].alarms.insert(self.now);
+        self.links.len() - 1
+    }
+
+    /// Tells side 0 that nothing listens for its link.
+    pub(crate) fn refuse(&mut self, link: usize) {
+        self.end(link, 1, Duration::ZERO, Some(ErrorKind::ConnectionRefused));
+    }
+
     /// When what `side` writes now arrives: never before what it wrote earlier.
     fn arrival(&mut self, link: usize, side: usize) -> Duration {
         let delay = Duration::from_nanos(self.rng.u64(..=self.network.delay.as_nanos() as u64));
@@ -196,7 +212,7 @@ impl State {
     /// Ends the direction that `side` writes, unless it has ended.
     fn end(&mut self, link: usize, side: usize, after: Duration, error: Option<ErrorKind>) {
         let time = self.arrival(link, side) + after;
-        let Link { pipes, flow } = &mut self.links[link];
+        let Link { pipes, flow, .. } = &mut self.links[link];
         if pipes[side].end.is_none() {
             pipes[side].end = Some((time, error));
             self.sides[1 - side].alarms.insert(time);

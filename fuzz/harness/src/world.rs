@@ -2,7 +2,8 @@
 
 use std::{
     any::Any,
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -15,6 +16,8 @@ pub(crate) struct World {
     pub(crate) epoch: Instant,
     state: Mutex<State>,
     handover: Condvar,
+    /// The time is that of a paused runtime, and nobody takes turns.
+    on_tokio: bool,
 }
 
 pub(crate) struct State {
@@ -23,6 +26,8 @@ pub(crate) struct State {
     pub(crate) now: Duration,
     pub(crate) links: Vec<Link>,
     pub(crate) sides: [Side; 2],
+    /// For each address that is listened on, the links that wait to be accepted.
+    pub(crate) ports: BTreeMap<SocketAddr, VecDeque<usize>>,
     /// What the first host to panic said.
     pub(crate) panic: Option<Box<dyn Any + Send>>,
     turn: Turn,
@@ -50,7 +55,7 @@ enum Turn {
 
 /// What each turn takes, so that time passes for a host whose timeouts are zero.
 const TICK: Duration = Duration::from_micros(1);
-const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
 
 impl World {
     pub(crate) fn new(network: Network) -> Self {
@@ -64,15 +69,35 @@ impl World {
                 now: Duration::ZERO,
                 links: Vec::new(),
                 sides,
+                ports: BTreeMap::new(),
                 panic: None,
                 turn: Turn::Of(0),
             }),
             handover: Condvar::new(),
+            on_tokio: false,
         }
     }
 
+    /// A world whose time is that of the caller's runtime.
+    pub(crate) fn on_tokio(network: Network) -> Self {
+        Self { epoch: tokio::time::Instant::now().into_std(), on_tokio: true, ..Self::new(network) }
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.epoch + self.lock().now
+    }
+
+    pub(crate) fn key(&self) -> [u8; 16] {
+        self.lock().rng.u128(..).to_le_bytes()
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+        let mut state = self.state.lock();
+        if self.on_tokio {
+            let now = tokio::time::Instant::now().into_std().saturating_duration_since(self.epoch);
+            state.now = state.now.max(now);
+        }
+        state
     }
 
     /// Lets others run until something reaches `side`, or until `deadline`. Gives false once the
@@ -103,6 +128,16 @@ impl World {
 }
 
 impl State {
+    /// When something next reaches either side.
+    pub(crate) fn next_alarm(&self) -> Option<Duration> {
+        self.sides.iter().filter_map(|side| side.alarms.first().copied()).min()
+    }
+
+    /// Forgets the alarms of both sides that have rung.
+    pub(crate) fn clear_alarms(&mut self) {
+        self.sides.iter_mut().for_each(|side| side.alarms.retain(|&alarm| alarm > self.now));
+    }
+
     fn next_turn(&mut self) -> Turn {
         let due = |side: usize| {
             let Side { alarms, deadline, .. } = &self.sides[side];

@@ -41,7 +41,10 @@ pub(crate) fn dial(
         return Err(SHARED_RECEIVES);
     }
     let route = |&peer: &SocketAddr| {
-        let endpoint = Endpoint::towards(peer)?;
+        let endpoint = match config.engine.source {
+            Some(source) => Endpoint::bind((source, 0).into())?,
+            None => Endpoint::towards(peer)?,
+        };
         check(endpoint.device(), config).map(|()| (endpoint, peer))
     };
     // For `Auto` the resolver's order of preference counts for more than the device.

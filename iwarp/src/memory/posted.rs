@@ -1,11 +1,12 @@
 //! The shapes in which memory goes into a post and comes out of a completion.
 
-use std::ops::Deref;
+use std::{fmt, io, ops::Deref};
 
 use bytes::{Bytes, BytesMut};
 
 use super::{
     buffer::{Buffer, SharedBuffer},
+    region::{SharedRegion, Staged},
     view::Span,
 };
 use crate::error::Error;
@@ -27,6 +28,9 @@ pub enum Memory {
     List(Vec<Buffer>),
     /// A gather list of shared buffers.
     SharedList(Vec<SharedBuffer>),
+    /// A [`SharedRegion`] as a sink. Its completion has [`None`](Self::None).
+    #[doc(hidden)]
+    Staged(Box<Staged>),
 }
 
 /// What a Send or Write carries.
@@ -47,9 +51,9 @@ pub struct Payload<'a> {
 #[derive(Debug)]
 pub struct Sink(pub(crate) Memory);
 
-/// A refused post. Nothing was queued, and the memory comes back.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
+/// A refused post, for which nothing was queued, or the failure of a [future](crate::Operation). The memory
+/// comes back.
+#[derive(Debug)]
 pub struct PostError<M = Memory> {
     /// Why.
     pub error: Error,
@@ -84,7 +88,7 @@ impl Memory {
             Self::None => Some(&[]),
             Self::Buffer(buffer) => Some(buffer),
             Self::Shared(buffer) => Some(buffer),
-            Self::List(_) | Self::SharedList(_) => None,
+            Self::List(_) | Self::SharedList(_) | Self::Staged(_) => None,
         }
     }
 
@@ -117,6 +121,7 @@ impl Memory {
         match self {
             Self::Buffer(buffer) => fill(buffer),
             Self::List(list) => list.iter_mut().for_each(fill),
+            Self::Staged(staged) => fill(&mut staged.buffer),
             _ => {}
         }
     }
@@ -130,6 +135,7 @@ impl Memory {
             Self::Shared(buffer) => (&[], std::slice::from_ref(buffer)),
             Self::List(list) => (list, &[]),
             Self::SharedList(list) => (&[], list),
+            Self::Staged(staged) => (std::slice::from_ref(&staged.buffer), &[]),
         };
         let spans = (owned.iter().map(Buffer::span)).chain(shared.iter().map(SharedBuffer::span));
         spans.filter(|span| !span.bytes().is_empty())
@@ -144,6 +150,7 @@ impl Memory {
             Self::Shared(buffer) => buffer.is_pooled(),
             Self::List(list) => list.iter().all(|buffer| buffer.is_pooled()),
             Self::SharedList(list) => list.iter().all(|buffer| buffer.is_pooled()),
+            Self::Staged(_) => false,
         }
     }
 
@@ -181,6 +188,24 @@ impl<M> PostError<M> {
     }
 }
 
+impl<M> fmt::Display for PostError<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<M: fmt::Debug> std::error::Error for PostError<M> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
+
+impl<M> From<PostError<M>> for io::Error {
+    fn from(refused: PostError<M>) -> Self {
+        refused.error.into()
+    }
+}
+
 impl<M> From<PostError<M>> for Error {
     fn from(refused: PostError<M>) -> Self {
         refused.error
@@ -209,7 +234,7 @@ impl Memory {
     #[inline]
     pub(super) fn room(&self) -> usize {
         match self {
-            Self::Buffer(_) | Self::List(_) => self.len(),
+            Self::Buffer(_) | Self::List(_) | Self::Staged(_) => self.len(),
             _ => 0,
         }
     }
@@ -219,6 +244,7 @@ impl Memory {
         match self {
             Self::Buffer(buffer) => &mut buffer[offset..],
             Self::List(list) => locate(list, offset).map_or(&mut [], |(i, at)| &mut list[i][at..]),
+            Self::Staged(staged) => &mut staged.buffer[offset..],
             _ => &mut [],
         }
     }
@@ -267,6 +293,21 @@ macro_rules! growable_sinks {
 }
 
 growable_sinks!(Vec<u8>, BytesMut);
+
+/// A copy of the bytes as they are now, since they may change under the CRC.
+impl From<&SharedRegion> for Payload<'_> {
+    fn from(region: &SharedRegion) -> Self {
+        region.snapshot().into()
+    }
+}
+
+/// The bytes are copied to the region just before the completion, if the operation succeeds.
+/// [`Work::read_into`](crate::Work::read_into) needs no copy.
+impl From<&SharedRegion> for Sink {
+    fn from(region: &SharedRegion) -> Self {
+        Self(Memory::Staged(Box::new(Staged::new(region.clone()))))
+    }
+}
 
 impl From<Memory> for Payload<'_> {
     #[inline]

@@ -1,7 +1,7 @@
 //! The kinds of memory that can be exposed.
 #![allow(unsafe_code)]
 
-use std::{fmt, ptr::NonNull, sync::Arc};
+use std::{fmt, ops, ptr::NonNull, sync::Arc};
 
 use iwarp_engine::{rdmap::ddp, read_racy, write_racy};
 
@@ -19,16 +19,52 @@ pub trait Exposable: sealed::Locate {}
 ///
 /// It has no lock. A copy that overlaps another's, or a peer's Write, may see or leave a mixture of the
 /// two, but for one aligned word of 2, 4 or 8 bytes.
+///
+/// It is never lent as a slice. It can be the source or sink of any operation, at the cost of a copy.
 #[derive(Clone)]
-pub struct SharedRegion(
-    /// Never lent as a slice.
-    Arc<Buffer>,
-);
+pub struct SharedRegion {
+    buffer: Arc<Buffer>,
+    part: ops::Range<usize>,
+}
+
+/// Where the bytes for a region gather, since a work queue needs a slice.
+#[derive(Debug)]
+#[allow(unreachable_pub, reason = "a hidden variant of `Memory` holds it")]
+pub struct Staged {
+    pub(super) buffer: Buffer,
+    region: SharedRegion,
+}
 
 impl SharedRegion {
     /// Makes `buffer` shareable.
     pub fn new(buffer: Buffer) -> Self {
-        Self(Arc::new(buffer))
+        Self { part: 0..buffer.len(), buffer: Arc::new(buffer) }
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.part.len()
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.part.is_empty()
+    }
+
+    /// A part of the same memory, which can be exposed alone.
+    ///
+    /// # Panics
+    ///
+    /// If `range` reaches beyond the region.
+    #[must_use]
+    pub fn slice(&self, range: ops::Range<usize>) -> Self {
+        assert!(
+            range.start <= range.end && range.end <= self.len(),
+            "{range:?} of {} bytes",
+            self.len()
+        );
+        let part = self.part.start + range.start..self.part.start + range.end;
+        Self { buffer: self.buffer.clone(), part }
     }
 
     /// Copies the bytes at `offset` into `out`.
@@ -43,9 +79,28 @@ impl SharedRegion {
         unsafe { self.range().write_at(offset, bytes) }
     }
 
-    /// The buffer, if this is the last handle and it is exposed nowhere.
+    /// The whole buffer, if this is the last handle to any part of it and it is exposed nowhere.
     pub fn try_into_buffer(self) -> Result<Buffer, Self> {
-        Arc::try_unwrap(self.0).map_err(Self)
+        Arc::try_unwrap(self.buffer).map_err(|buffer| Self { buffer, part: self.part })
+    }
+
+    pub(super) fn snapshot(&self) -> Buffer {
+        let mut copy = Buffer::zeroed(self.len());
+        self.read_at(0, &mut copy).expect("the two are as long");
+        copy
+    }
+}
+
+impl Staged {
+    pub(super) fn new(region: SharedRegion) -> Self {
+        Self { buffer: Buffer::zeroed(region.len()), region }
+    }
+
+    /// Copies the first `len` bytes, at most, to the region.
+    pub(crate) fn deliver(&self, len: usize) {
+        self.region
+            .write_at(0, &self.buffer[..len.min(self.buffer.len())])
+            .expect("the two are as long");
     }
 }
 
@@ -103,7 +158,9 @@ impl Locate for SharedBuffer {
 
 impl Locate for SharedRegion {
     fn range(&self) -> Range {
-        Range { bytes: self.0.span().bytes(), writers: Writers::Anyone }
+        // SAFETY: the part lies within the buffer.
+        let start = unsafe { self.buffer.span().bytes().cast::<u8>().add(self.part.start) };
+        Range { bytes: NonNull::slice_from_raw_parts(start, self.len()), writers: Writers::Anyone }
     }
 }
 

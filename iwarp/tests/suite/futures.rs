@@ -5,7 +5,7 @@ use std::{
 };
 
 use ::futures::{FutureExt, executor, future::join_all};
-use iwarp::{Arena, AsyncConnection, Atomic, Memory, PostError, RemoteBuffer};
+use iwarp::{Arena, AsyncConnection, Atomic, Memory, PostError, RemoteBuffer, SharedRegion};
 
 use super::*;
 
@@ -147,11 +147,16 @@ pub(crate) fn a_dropped_read_keeps_its_sink(setup: &Setup) -> Verdict {
         Error::Invalid(_)
     ));
     drop(a.read_into(sink, 0, from));
+    let shared = SharedRegion::new(Buffer::zeroed(64));
+    drop(a.post(Work::read(0, &shared, from)));
     assert_eq!(arena.available(), 0);
 
     let _b = accepting.accept(&[]).unwrap();
     assert_eq!(run(a.read(Buffer::zeroed(64), from)).unwrap()[..], pattern(64, 1));
     until(|| arena.available() == 128);
+    let mut bytes = [1; 64];
+    shared.read_at(0, &mut bytes).unwrap();
+    assert_eq!(bytes, [0; 64]);
     Ok(())
 }
 

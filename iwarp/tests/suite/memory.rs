@@ -61,6 +61,24 @@ pub(crate) fn the_ranges_of_an_arena_are_used_in_place(setup: &Setup) -> Verdict
     Ok(())
 }
 
+pub(crate) fn a_part_of_a_region_is_a_source_or_sink(setup: &Setup) -> Verdict {
+    let (a, b) = setup.pair();
+    let (region, remote) =
+        (SharedRegion::new(b"0123456789ab".to_vec().into()), b.region(b"xyz".to_vec()));
+    a.receive(1, &region.slice(0..3)).unwrap();
+    b.send(1, b"--").unwrap();
+    assert_eq!((a.received(1).len, b.done(1).id), (2, 1));
+    a.read(2, &region.slice(2..12).slice(1..4), remote.remote()).unwrap();
+    a.done(2);
+    let part = a.expose(region.slice(8..10), Access::WRITE).unwrap();
+    b.post(Work::write(3, b"++", part.remote()).unsignalled()).unwrap();
+    b.confirm();
+    b.receive(4, Buffer::zeroed(20)).unwrap();
+    a.send(4, &region.slice(1..12)).unwrap();
+    assert_eq!((&b.bytes(4)[..], part.remote().len), (&b"-2xyz67++ab"[..], 2));
+    Ok(())
+}
+
 pub(crate) fn a_range_is_exposed_alone(setup: &Setup) -> Verdict {
     let (a, b) = setup.pair();
     let arena = Arena::new(128);

@@ -41,7 +41,7 @@ macro_rules! each_case {
                 owned_memory_is_not_copied a_pool_serves_many_connections
                 the_ranges_of_an_arena_are_used_in_place a_range_is_exposed_alone foreign_memory_is_used_in_place
                 freed_memory_is_not_confused_with_new a_shared_buffer_is_read_only
-                a_shared_region_is_one_memory an_stag_is_of_one_connection rights_are_enforced
+                a_shared_region_is_one_memory a_part_of_a_region_is_a_source_or_sink an_stag_is_of_one_connection rights_are_enforced
                 a_revoked_region_is_untouched revoking_in_mid_message_stops_placement
                 revoking_the_sink_of_a_read_fails_it a_watch_sees_a_write the_offset_can_be_chosen;
             queues:
