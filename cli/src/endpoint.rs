@@ -76,7 +76,8 @@ impl Endpoint {
 
     /// Listens as a server, and says where.
     pub(crate) fn listen(&self, config: &Config) -> Result<Listener> {
-        let listener = Listener::bind(&self.target()?[..], config)?;
+        let listener =
+            Listener::bind(&self.target()?[..], &config.clone().answer_port_mapper(true))?;
         let hint =
             self.address.as_ref().map_or(" (loopback only: -a chooses another address)", |_| "");
         writeln!(io::stdout(), "listening on {}{hint}", listener.local_addr())?;

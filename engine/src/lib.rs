@@ -24,7 +24,7 @@ mod tuning;
 mod workspace;
 
 pub use clock::Clock;
-pub use cm::{Greeting, Listener, Request};
+pub use cm::{Greeting, Listener, Request, port_mapper};
 pub use completion_queue::{CompletionQueue, Entry};
 pub use config::Config;
 pub use error::{Error, Refused, Rejection, Result};
@@ -46,6 +46,6 @@ pub use sync::contain;
 #[cfg(feature = "pcap")]
 pub use tap::{Direction, Flow, Tap};
 pub use tcp::{Origin, Receive, Step, TcpLink};
-pub use transport::{ByteStream, Reclaimed, Transport};
+pub use transport::{ByteStream, Reclaimed, Transport, route_source};
 #[cfg(feature = "bench-tuning")]
 pub use tuning::Optimisation;

@@ -30,6 +30,7 @@ suites! {
     sequence: 300 of 600 bytes,
     pair: 300 of 1000 bytes,
     capture: 300 of 300 bytes,
+    port_mapper: 2000 of 80 bytes,
     channel: 500 of 600 bytes,
 }
 

@@ -25,6 +25,7 @@ pub struct Config {
     pub(crate) backend: Backend,
     pub(crate) software_devices: bool,
     pub(crate) needs: Needs,
+    pub(crate) answer_port_mapper: bool,
     pub(crate) engine: engine::Config,
     pub(crate) receive_queue: Option<ReceiveQueue>,
 }
@@ -173,6 +174,16 @@ impl Config {
     /// dropped. So do they when descriptors run short. Default: 16,384.
     pub fn max_pending(mut self, count: usize) -> Self {
         self.engine.max_pending = count.max(1);
+        self
+    }
+
+    /// Whether a listener beyond loopback answers in place of `iwpmd`, on UDP port 3935 of its address.
+    /// A card's initiator waits 10 s on a host where nothing does. Default: no.
+    ///
+    /// A worker thread answers. If the port is taken, whoever has it answers instead; while the
+    /// listener has it, the daemon cannot start.
+    pub fn answer_port_mapper(mut self, answer: bool) -> Self {
+        self.answer_port_mapper = answer;
         self
     }
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use iwarp_engine::{self as engine, Shard, Signal};
+use iwarp_engine::{self as engine, Shard, Signal, port_mapper::Answerer};
 
 use crate::{
     address::resolve,
@@ -31,6 +31,7 @@ pub struct Listener {
     tcp: Option<(engine::Listener, Reason)>,
     /// Beside it, or in its place.
     rnic: Option<choice::Acceptor>,
+    _port_mapper: Option<Answerer>,
     /// They take turns.
     rnic_first: AtomicBool,
     /// In the place of both.
@@ -141,6 +142,7 @@ impl Listener {
         Ok(Self {
             tcp,
             rnic,
+            _port_mapper: config.answer_port_mapper.then(|| Answerer::beside(address)).flatten(),
             rnic_first: false.into(),
             simulated,
             on_request,

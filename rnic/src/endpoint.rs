@@ -3,10 +3,11 @@
 use std::{
     fmt,
     io::{self, ErrorKind},
-    net::{SocketAddr, UdpSocket},
+    net::SocketAddr,
     sync::Arc,
 };
 
+use iwarp_engine::route_source;
 use socket2::{Domain, Socket, Type};
 
 use crate::{
@@ -51,7 +52,7 @@ impl Endpoint {
     /// Binds the local address of the route to `peer`.
     pub fn towards(peer: SocketAddr) -> Result<Self, Unavailable> {
         let failed = |cause| Error::io(format_args!("finding the route to {peer}"), cause);
-        Self::bind(source(peer).map_err(failed)?)
+        Self::bind(route_source(peer).map_err(failed)?)
     }
 
     /// The device.
@@ -87,13 +88,4 @@ fn with_port(address: SocketAddr) -> io::Result<SocketAddr> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.bind(&address.into())?;
     Ok(socket.local_addr()?.as_socket().unwrap_or(address))
-}
-
-/// The local address of the route to `peer`. Connecting a datagram socket sends nothing.
-fn source(peer: SocketAddr) -> io::Result<SocketAddr> {
-    let socket = UdpSocket::from(Socket::new(Domain::for_address(peer), Type::DGRAM, None)?);
-    socket.connect(peer)?;
-    let mut source = socket.local_addr()?;
-    source.set_port(0);
-    Ok(source)
 }

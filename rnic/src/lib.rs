@@ -2,6 +2,7 @@
 
 mod bounce;
 mod cm;
+mod daemon;
 mod device;
 mod domain;
 mod driver;

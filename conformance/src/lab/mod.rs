@@ -32,7 +32,7 @@ pub use process::{DEADLINE, Exit, Process};
 
 const TWIN_ARGUMENT: &str = "LAB_TWIN_ARGUMENT";
 const SIW_DEFAULTS: &str =
-    "mpa_version=2 mpa_crc_required=0 mpa_crc_strict=0 peer_to_peer=0 try_gso=0";
+    "mpa_version=2 mpa_crc_required=0 mpa_crc_strict=0 peer_to_peer=0 try_gso=0 port_map=0";
 
 /// Sole use of the lab, for one test. Dropping it restores siw's default parameters.
 #[derive(Debug)]
@@ -83,7 +83,7 @@ impl Lab {
     /// Sets parameters of siw for connections made from now on, such as
     /// `"mpa_version=1 mpa_crc_required=1"`.
     ///
-    /// The others are `mpa_crc_strict`, `peer_to_peer` and `try_gso`.
+    /// The others are `mpa_crc_strict`, `peer_to_peer`, `try_gso` and `port_map`.
     #[track_caller]
     pub fn set_siw(&self, parameters: &str) {
         self.siw_changed.set(true);

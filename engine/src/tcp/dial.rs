@@ -1,15 +1,20 @@
-//! An initiator's attempts to reach its peer, one address after another.
+//! An initiator's attempts to reach its peer, one address after another, and then where its port
+//! mapper says.
 
 use std::{
     io,
     net::SocketAddr,
+    task::Poll,
     time::{Duration, Instant},
 };
 
 use socket2::Socket;
 
 use crate::{
+    cm::port_mapper::{Answer, Query},
     config::Config,
+    queue_pair::Io,
+    shard::Interest,
     transport::{open, prepare},
 };
 
@@ -21,6 +26,24 @@ pub(super) struct Dial {
     share: Duration,
     share_end: Option<Instant>,
     source: Option<Source>,
+    mapping: Mapping,
+}
+
+/// The one question to a port mapper. It comes last, so that no other address waits for it.
+#[derive(Debug)]
+enum Mapping {
+    /// With the first address that refused, if one has.
+    Unasked(Option<SocketAddr>),
+    /// With the socket that the port mapper was told of.
+    Asking(SocketAddr, Query, Socket),
+    /// With that socket, until it is used.
+    Asked(Option<Socket>),
+}
+
+/// What came of asking about an address that refused.
+pub(super) enum Mapped {
+    To(SocketAddr),
+    Not(SocketAddr),
 }
 
 /// A local address that the application has chosen.
@@ -45,7 +68,13 @@ impl Dial {
     pub(super) fn new(mut addresses: Vec<SocketAddr>, timeout: Duration) -> Self {
         addresses.reverse();
         let share = (timeout / addresses.len().max(1) as u32).max(MIN_SHARE);
-        Self { others: addresses, share, share_end: None, source: None }
+        Self {
+            others: addresses,
+            share,
+            share_end: None,
+            source: None,
+            mapping: Mapping::Unasked(None),
+        }
     }
 
     /// Has every attempt come from the address of `socket`, and refusals retried for `patience`.
@@ -61,6 +90,11 @@ impl Dial {
     /// The socket for an attempt on `peer`.
     pub(super) fn socket(&mut self, peer: SocketAddr, config: &Config) -> io::Result<Socket> {
         let peer_timeout = config.peer_timeout;
+        if let Mapping::Asked(socket) = &mut self.mapping
+            && let Some(socket) = socket.take()
+        {
+            return Ok(socket);
+        }
         let Some(Source { socket, address, type_of_service, .. }) = &mut self.source else {
             let socket = open(peer, peer_timeout)?;
             config
@@ -91,6 +125,50 @@ impl Dial {
         self.others.push(peer);
         self.share_end = Some(now + pause);
         true
+    }
+
+    pub(super) fn note_refusal(&mut self, peer: SocketAddr) {
+        if let Mapping::Unasked(first) = &mut self.mapping {
+            first.get_or_insert(peer);
+        }
+    }
+
+    pub(super) fn has_question(&self) -> bool {
+        matches!(self.mapping, Mapping::Unasked(Some(_)))
+    }
+
+    /// Asks the port mapper about the first address that refused. `None` means that it was not asked.
+    pub(super) fn ask(&mut self, config: &Config, io: &Io<'_>) -> Option<()> {
+        let Mapping::Unasked(Some(peer)) = self.mapping else { return None };
+        self.mapping = Mapping::Asked(None);
+        let socket = self.socket(peer, config).ok()?;
+        let query = Query::for_dial(&socket, peer)?;
+        io.registration.watch(&query, 0, Interest::Read).ok()?;
+        self.share_end = Some(io.now() + Query::patience(config.protocol.startup_timeout));
+        self.mapping = Mapping::Asking(peer, query, socket);
+        Some(())
+    }
+
+    /// The port mapper's answer, once it is in or overdue.
+    pub(super) fn poll_answer(&mut self, io: &Io<'_>) -> Option<Mapped> {
+        let Mapping::Asking(_, query, _) = &self.mapping else { return None };
+        let answer = match query.poll() {
+            Poll::Ready(answer) => answer,
+            Poll::Pending => {
+                self.share_end.filter(|&end| end <= io.now()).map(|_| Answer::Nobody)?
+            }
+        };
+        io.registration.unwatch(query);
+        self.share_end = None;
+        match (std::mem::replace(&mut self.mapping, Mapping::Asked(None)), answer) {
+            (Mapping::Asking(mut peer, _, socket), Answer::Port(port)) => {
+                self.mapping = Mapping::Asked(Some(socket));
+                peer.set_port(port);
+                Some(Mapped::To(peer))
+            }
+            (Mapping::Asking(peer, ..), _) => Some(Mapped::Not(peer)),
+            _ => None,
+        }
     }
 
     pub(super) fn next_address(&mut self) -> Option<SocketAddr> {

@@ -14,7 +14,7 @@ use iwarp_rdmap::{
 };
 
 use super::{
-    dial::Dial,
+    dial::{Dial, Mapped},
     verdict::Verdict,
     wire::{End, Protocol, Wire},
 };
@@ -283,7 +283,7 @@ impl<B: Source + Sink + Default> TcpLink<B> {
         if self.verdict.is_some() || self.protocol.stream.awaits_receive() {
             self.resume_input(io);
         }
-        let Some(wire) = &mut self.wire else { return };
+        let Some(wire) = &mut self.wire else { return self.poll_port_mapper(io) };
         let begun = wire.begin(events.readiness, io).map_err(Some);
         if let Err(end) = begun.and_then(|()| wire.read(&mut self.protocol, io)) {
             self.handle_end(end, io);
@@ -309,6 +309,7 @@ impl<B: Source + Sink + Default> TcpLink<B> {
         }
         self.protocol
             .call(io, |stream, scratch, memory| stream.handle_timeout(now, scratch, memory));
+        self.poll_port_mapper(io);
         if self.protocol.stream.error().is_none()
             && self.dial_deadline().is_some_and(|end| end <= now)
         {
@@ -429,12 +430,38 @@ impl<B: Source + Sink + Default> TcpLink<B> {
     }
 
     #[cold]
+    fn poll_port_mapper(&mut self, io: &mut Io<'_>) {
+        let dial = self.dial.as_mut().filter(|_| self.protocol.stream.error().is_none());
+        match dial.and_then(|dial| dial.poll_answer(io)) {
+            Some(Mapped::To(peer)) => {
+                tracing::debug!(target: "iwarp", "the port mapper says {peer}");
+                self.peer = Some(peer);
+                self.connect(io);
+            }
+            Some(Mapped::Not(peer)) => {
+                self.peer = Some(peer);
+                self.handle_end(Some(nix::errno::Errno::ECONNREFUSED.into()), io);
+            }
+            None => {}
+        }
+    }
+
+    #[cold]
     fn handle_end(&mut self, cause: End, io: &mut Io<'_>) {
+        let refused =
+            cause.as_ref().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+        if let (true, Some(dial), Some(peer)) = (refused, &mut self.dial, self.peer) {
+            dial.note_refusal(peer);
+        }
         if self.redial(io) {
             return;
         }
-        let refused =
-            cause.as_ref().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+        if self.is_dialling() && self.dial.as_ref().is_some_and(|dial| dial.has_question()) {
+            self.drop_wire(io);
+            if self.dial.as_mut().and_then(|dial| dial.ask(&self.config, io)).is_some() {
+                return;
+            }
+        }
         if let (true, Some(dial), Some(peer)) = (refused, &mut self.dial, self.peer)
             && dial.retry(peer, io.now())
         {

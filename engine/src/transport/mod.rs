@@ -2,6 +2,7 @@
 
 mod info;
 mod options;
+mod route;
 mod stream;
 
 pub use self::stream::{ByteStream, Reclaimed, Transport};
@@ -9,3 +10,4 @@ pub(crate) use self::{
     options::{open, prepare},
     stream::Input,
 };
+pub use route::route_source;

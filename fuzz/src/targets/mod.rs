@@ -4,6 +4,7 @@ mod fpdu;
 mod hostile;
 mod pair;
 mod placement;
+mod port_mapper;
 mod sequence;
 mod startup;
 
@@ -13,5 +14,6 @@ pub use fpdu::fpdu;
 pub use hostile::hostile;
 pub use pair::pair;
 pub use placement::placement;
+pub use port_mapper::port_mapper;
 pub use sequence::sequence;
 pub use startup::startup;

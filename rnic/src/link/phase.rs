@@ -12,7 +12,7 @@ use super::{
     quota::Charge,
     settings::{Fallback, Settings},
 };
-use crate::{cm::Call, device::Rnic, terms::Terms};
+use crate::{cm::Call, daemon, device::Rnic, terms::Terms};
 
 pub(crate) enum Role {
     Initiator(SocketAddr, Fallback),
@@ -54,6 +54,8 @@ pub(super) struct Startup {
     /// How many nudges are behind it, which sets the delay of the next.
     pub(super) round: u8,
     pub(super) fallback: Fallback,
+    /// The kernel will ask the peer's port mapper before it connects.
+    pub(super) asks_port_mapper: bool,
     /// An initiator that failed has told its device to give up.
     pub(super) withdrawn: bool,
     /// A responder that failed is waiting for its peer.
@@ -93,6 +95,7 @@ impl Startup {
         };
         let limits = (device.limits.ird, device.limits.ord);
         let mut startup = Self {
+            asks_port_mapper: peer_frame.is_none() && daemon::is_running(),
             peer,
             local,
             peer_frame,

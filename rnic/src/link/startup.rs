@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use iwarp_engine::{
-    self as engine, Io, Rejection, Step,
+    self as engine, Io, Rejection, Step, port_mapper,
     rdmap::{
         self, AfterReply, Refusal, Wait,
         mpa::{Frame, FrameKind},
@@ -17,9 +17,14 @@ use iwarp_engine::{
 };
 use nix::libc::{EADDRINUSE, EADDRNOTAVAIL, ECONNRESET, EHOSTUNREACH, ENETUNREACH, ENOMEM};
 
-use super::{phase::Phase, settings::Fallback, state::RnicLink};
+use super::{
+    phase::{Phase, Startup},
+    settings::Fallback,
+    state::RnicLink,
+};
 use crate::{
     cm::{Call, Event},
+    daemon::SILENT_PEER_DELAY,
     device::Rnic,
     driver::Driver,
     error::{Error, Result, require},
@@ -139,7 +144,7 @@ impl<B: Memory> RnicLink<B> {
         (self.deadline, startup.settled) = (Some(io.now() + startup.timeout), true);
         // A card's driver waits for its firmware, and irdma's perhaps for the peer.
         if wire.device().driver != Driver::Siw {
-            return self.begin_call(Call::Accept, terms, io);
+            return self.begin_call(Call::Accept, terms, || Ok(()), io);
         }
         let accepted = wire.qp.id.accept(&terms);
         self.handle_call(Call::Accept, accepted, io);
@@ -153,14 +158,30 @@ impl<B: Memory> RnicLink<B> {
         // There must be room for an RTR.
         let ord = self.startup.ord.max(1);
         self.startup.limits.1 = ord;
-        self.deadline = Some(io.now() + self.startup.timeout);
-        self.begin_call(Call::Connect, self.startup.terms(private_data, ord), io);
+        let Startup { peer, timeout, fallback, asks_port_mapper, .. } = self.startup;
+        // The kernel's wait is none of the peer's time.
+        let delay = if asks_port_mapper { SILENT_PEER_DELAY } else { Duration::ZERO };
+        self.deadline = Some(io.now() + delay + timeout);
+        let avoids_delay = asks_port_mapper && fallback == Fallback::Tcp;
+        let check = move || match avoids_delay && !port_mapper::is_present(peer, timeout) {
+            true => Err(io::Error::other(
+                "its host has no port mapper, for which the kernel would wait 10 s",
+            )),
+            false => Ok(()),
+        };
+        self.begin_call(Call::Connect, self.startup.terms(private_data, ord), check, io);
     }
 
-    fn begin_call(&mut self, call: Call, terms: Terms, io: &Io<'_>) {
+    fn begin_call(
+        &mut self,
+        call: Call,
+        terms: Terms,
+        before: impl FnOnce() -> io::Result<()> + Send + 'static,
+        io: &Io<'_>,
+    ) {
         let (Some(wire), queue_pair) = (&mut self.wire, io.queue_pair()) else { return };
         let resume = move || _ = queue_pair.upgrade().inspect(|it| it.resume());
-        match wire.qp.id.begin_call(call, terms, || Ok(()), resume) {
+        match wire.qp.id.begin_call(call, terms, before, resume) {
             Ok(()) => self.phase = Phase::Calling(call),
             failed => self.handle_call(call, failed, io),
         }

@@ -2,9 +2,10 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
+use iwarp_engine::route_source;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -50,15 +51,9 @@ pub(crate) fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
     if is_chosen(device) && is_chosen(peer.ip()) && device.is_ipv4() == peer.is_ipv4() {
         return Ok((device, 0).into());
     }
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
     let mut probe = peer;
     probe.set_port(peer.port().max(1));
-    socket.connect(probe)?;
-    let mut source = socket.local_addr()?;
-    source.set_port(0);
-    Ok(source)
+    route_source(probe)
 }
 
 /// `peer`, where a wildcard stands for this host.

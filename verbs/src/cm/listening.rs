@@ -8,7 +8,7 @@ use std::{
     task::{Wake, Waker},
 };
 
-use iwarp_engine::{Error, Listener, Shard, Signal, WaiterId};
+use iwarp_engine::{Error, Listener, Shard, Signal, WaiterId, port_mapper::Answerer};
 use iwarp_verbs_sys::RDMA_CM_EVENT_CONNECT_REQUEST;
 use nix::{Result, errno::Errno};
 use socket2::Socket;
@@ -20,7 +20,10 @@ use super::{
 use crate::{events::lock, settings::Settings};
 
 /// Listens until it is dropped.
-pub(super) struct Listening(Arc<Shared>);
+pub(super) struct Listening(
+    Arc<Shared>,
+    #[expect(dead_code, reason = "each works until it is dropped")] Vec<Answerer>,
+);
 
 struct Shared {
     state: Mutex<State>,
@@ -45,11 +48,13 @@ impl Listening {
             Err(Error::Io { cause, .. }) => Err(errno(&cause)),
             Err(_) => Err(Errno::EIO),
         };
-        let listeners = sockets.into_iter().map(listen).collect::<Result<_>>()?;
+        let listeners: Vec<_> = sockets.into_iter().map(listen).collect::<Result<_>>()?;
+        let port_mappers =
+            listeners.iter().filter_map(|it| Answerer::beside(it.local_addr())).collect();
         let state = Mutex::new(State { listeners, offered: false });
         let shared = Arc::new(Shared { state, mailbox, on_request, waiter: WaiterId::unique() });
         shared.wake_by_ref();
-        Ok(Self(shared))
+        Ok(Self(shared, port_mappers))
     }
 
     /// Notes that the program has taken the request that was offered.

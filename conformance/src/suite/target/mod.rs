@@ -13,6 +13,8 @@ use std::{
     sync::OnceLock,
 };
 
+use iwarp_engine::port_mapper::Answerer;
+
 use self::{driver::Driver, own::Own, rping::Rping};
 use super::role::Role;
 
@@ -20,6 +22,7 @@ use super::role::Role;
 pub struct Target {
     pub(super) driver: Box<dyn Driver>,
     pub(super) device: Option<String>,
+    _port_mapper: Option<Answerer>,
 }
 
 impl Target {
@@ -45,9 +48,11 @@ impl Target {
         Self::new(Rping::Server(addresses.into_iter().collect()))
     }
 
-    /// An initiator that runs `rping -c` against `listener`, over and over.
+    /// An initiator that runs `rping -c` against `listener`, over and over. Beyond loopback, the target
+    /// answers the initiator's port mapper.
     pub fn initiator(listener: TcpListener) -> Self {
-        Self::new(Rping::Client(listener, OnceLock::new()))
+        let _port_mapper = listener.local_addr().ok().and_then(Answerer::beside);
+        Self { _port_mapper, ..Self::new(Rping::Client(listener, OnceLock::new())) }
     }
 
     /// Names the device for the report, such as `Chelsio T62100, firmware 1.27`. Nothing on the wire
@@ -62,7 +67,7 @@ impl Target {
     }
 
     fn new(driver: impl Driver + 'static) -> Self {
-        Self { driver: Box::new(driver), device: None }
+        Self { driver: Box::new(driver), device: None, _port_mapper: None }
     }
 }
 

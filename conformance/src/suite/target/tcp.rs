@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use iwarp_engine::port_mapper;
+
 use super::driver::Patience;
 
 /// Connects, and keeps trying for `patience`: a server may be starting again.
@@ -15,7 +17,7 @@ pub(super) fn connect(addresses: &[SocketAddr], patience: Duration) -> Result<Tc
     loop {
         let mut failure = "it has no address".to_owned();
         for address in addresses {
-            match TcpStream::connect_timeout(address, patience) {
+            match port_mapper::connect(*address, patience) {
                 Ok(stream) => return Ok(stream),
                 Err(error) => failure = format!("connecting to {address}: {error}"),
             }
