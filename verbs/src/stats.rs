@@ -14,8 +14,8 @@ use iwarp_rdmap::Counters;
 
 #[derive(Default)]
 pub(crate) struct Stats {
-    bytes_sent: AtomicU64,
-    bytes_received: AtomicU64,
+    pub(crate) bytes_sent: AtomicU64,
+    pub(crate) bytes_received: AtomicU64,
     pub(crate) connections: AtomicU64,
     pub(crate) errors: AtomicU64,
 }

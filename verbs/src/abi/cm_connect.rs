@@ -189,7 +189,7 @@ unsafe fn prepare(
     );
     // SAFETY: it is null, or the id's own.
     match unsafe { Arg::<Qp>::new(id.with(|c| c.qp)) }.get() {
-        Ok(qp) => Ok((qp.pair.clone(), Ownership::Id, parameters)),
+        Ok(qp) => Ok((qp.pair.connected()?.clone(), Ownership::Id, parameters)),
         Err(_) => {
             Ok((given(queue_pair::find(given(wanted)?.qp_num))?, Ownership::Program, parameters))
         }

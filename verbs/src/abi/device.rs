@@ -303,7 +303,7 @@ unsafe extern "C" fn iwarp_ibv_ack_async_event(event: Option<&ibv_async_event>) 
                 IBV_EVENT_SRQ_LIMIT_REACHED => {
                     &Arg::<Srq>::new(element.srq).get()?.queue.async_events
                 }
-                _ => &Arg::<Qp>::new(element.qp).get()?.pair.setup.async_events,
+                _ => &Arg::<Qp>::new(element.qp).get()?.pair.setup().async_events,
             }
         };
         // The object may be gone before this returns.

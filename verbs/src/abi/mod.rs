@@ -4,6 +4,7 @@
 //! object is not used after it is destroyed. The parameter types here rest on that.
 #![allow(unsafe_code)]
 
+mod address;
 mod addrinfo;
 mod boundary;
 mod cm_connect;

@@ -15,8 +15,9 @@ use crate::{
         async_events::AsyncQueue,
         completion_queue::{Channel, CompletionQueue},
         domain::Domain,
-        queue_pair::{Action, QueuePair},
+        queue_pair::{Action, Destination, Service},
         receive_queue::SharedReceiveQueue,
+        route::Route,
     },
 };
 
@@ -38,6 +39,11 @@ pub(super) struct Mr {
 pub(super) struct Mw {
     pub(super) key: u32,
     pub(super) pd: Arc<Handle<Pd>>,
+}
+
+pub(super) struct Ah {
+    pub(super) route: Route,
+    pub(super) _pd: Arc<Handle<Pd>>,
 }
 
 pub(super) struct CompChannel {
@@ -62,7 +68,7 @@ pub(super) struct Srq {
 }
 
 pub(super) struct Qp {
-    pub(super) pair: Arc<QueuePair>,
+    pub(super) pair: Service,
     pub(super) _pd: Arc<Handle<Pd>>,
     pub(super) _cqs: [Arc<Handle<Cq>>; 2],
     pub(super) _srq: Option<Arc<Handle<Srq>>>,
@@ -89,6 +95,7 @@ pub(super) struct Built {
     pub(super) action: Action,
     pub(super) elements: Range<usize>,
     pub(super) inline: Option<Box<[u8]>>,
+    pub(super) destination: Option<Destination>,
 }
 
 pub(super) struct EventChannel {
@@ -129,6 +136,7 @@ objects! {
     Pd: ibv_pd as ibv_pd,
     Mr: ibv_mr as ibv_mr,
     Mw: ibv_mw as ibv_mw,
+    Ah: ibv_ah as ibv_ah,
     CompChannel: ibv_comp_channel as ibv_comp_channel,
     Cq: CqWhole as ibv_cq,
     Srq: ibv_srq as ibv_srq,

@@ -10,6 +10,7 @@ use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
 
 use super::{
+    address::destination,
     boundary::{Code, array, call},
     handle::Arg,
     objects::{Mr, Mw, Qp},
@@ -17,7 +18,7 @@ use super::{
 use crate::device::{
     attributes::{MAX_INLINE, ensure},
     domain::Bind,
-    queue_pair::{Action, Payload, Request},
+    queue_pair::{Action, DatagramPoster, Payload, Request, Service},
 };
 
 pub(super) unsafe extern "C" fn post_send(
@@ -29,7 +30,10 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the header passes the program's pointers on.
     unsafe {
         let Code(code) = call(|| {
-            let mut poster = Arg::<Qp>::new(qp).get()?.pair.poster()?;
+            let mut poster = match &Arg::<Qp>::new(qp).get()?.pair {
+                Service::Connected(pair) => pair.poster()?,
+                Service::Datagram(pair) => return post_datagrams(&mut next, pair.poster()?),
+            };
             while let Some(wr) = next.as_ref() {
                 let request = parse(wr)?;
                 match &request.payload {
@@ -56,7 +60,12 @@ pub(super) unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the header passes the program's pointers on.
     let Code(code) = call(|| unsafe {
-        let mut poster = Arg::<Qp>::new(qp).get().and_then(|qp| qp.pair.poster());
+        let pair = Arg::<Qp>::new(qp).get().map(|qp| &qp.pair);
+        if let Ok(Service::Datagram(pair)) = pair {
+            let mut poster = pair.poster()?;
+            return each_receive(first, bad, |id, list| poster.receive(id, list));
+        }
+        let mut poster = pair.and_then(|pair| pair.connected()?.poster());
         each_receive(first, bad, |id, list| {
             poster.as_mut().map_err(|errno| *errno)?.receive(id, list)
         })
@@ -121,6 +130,33 @@ pub(super) unsafe fn bind(mw: *mut ibv_mw, rkey: u32, info: &ibv_mw_bind_info) -
     Ok(Action::Bind(Bind { rkey, region: region.key, address, len, access }))
 }
 
+/// Posts a list on a UD queue pair, and leaves `next` at the first request that is refused.
+///
+/// # Safety
+///
+/// The list must be as `ibv_post_send` takes it.
+#[inline(never)]
+unsafe fn post_datagrams(
+    next: &mut *mut ibv_send_wr,
+    mut poster: DatagramPoster<'_>,
+) -> Result<()> {
+    // SAFETY: the caller says so. Only a Send passes the check, and that names an address handle.
+    unsafe {
+        while let Some(wr) = next.as_ref() {
+            let request = parse(wr)?;
+            let elements = match request.payload {
+                Payload::List(list) => list.len(),
+                Payload::Inline(_) => 0,
+            };
+            poster.check(&request.action, elements, 1)?;
+            let ibv_send_wr_ud { ah, remote_qpn, remote_qkey } = wr.wr.ud;
+            poster.send(request, destination(ah, remote_qpn, remote_qkey)?);
+            *next = wr.next;
+        }
+    }
+    Ok(())
+}
+
 /// # Safety
 ///
 /// `wr` must be filled in as its opcode demands.
@@ -143,6 +179,7 @@ unsafe fn parse(wr: &ibv_send_wr) -> Result<Request<'_>> {
         };
         let action = match wr.opcode {
             IBV_WR_SEND => Action::Send,
+            IBV_WR_SEND_WITH_IMM => Action::SendWithImmediate(wr.imm_data),
             IBV_WR_SEND_WITH_INV => Action::SendWithInvalidate(wr.imm_data),
             IBV_WR_RDMA_WRITE => Action::Write(target()),
             IBV_WR_RDMA_WRITE_WITH_IMM => Action::WriteWithImmediate(target(), wr.imm_data),
@@ -154,7 +191,6 @@ unsafe fn parse(wr: &ibv_send_wr) -> Result<Request<'_>> {
                 return bind(wr.bind_mw.mw, wr.bind_mw.rkey, &wr.bind_mw.bind_info)
                     .map(without_payload);
             }
-            IBV_WR_SEND_WITH_IMM => return Err(Errno::EOPNOTSUPP),
             _ => return Err(Errno::EINVAL),
         };
         let list = array(wr.sg_list, wr.num_sge)?;

@@ -7,17 +7,21 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use iwarp_rdmap::wire::Atomic;
 use iwarp_verbs_sys::*;
-use nix::{Result, errno::Errno};
+use nix::Result;
 
 use super::{
+    address::destination,
     boundary::{Code, array, call, given},
     handle::Arg,
     objects::{Batch, Built, Qp, QpWhole},
     post::{address, bind, copy_inline},
 };
-use crate::device::queue_pair::{Action, Payload, Poster, Request};
+use crate::device::queue_pair::{
+    Action, DatagramPoster, Destination, Payload, Poster, Request, Service,
+};
 
-pub(super) const OPERATIONS: c_uint = IBV_QP_EX_WITH_RDMA_WRITE
+const DATAGRAM_OPERATIONS: c_uint = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+const OPERATIONS: c_uint = IBV_QP_EX_WITH_RDMA_WRITE
     | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
     | IBV_QP_EX_WITH_SEND
     | IBV_QP_EX_WITH_RDMA_READ
@@ -38,6 +42,11 @@ macro_rules! builder {
     }};
 }
 
+/// What a queue pair of this type can be asked to post.
+pub(super) fn operations(qp_type: c_uint) -> c_uint {
+    if qp_type == IBV_QPT_UD { DATAGRAM_OPERATIONS } else { OPERATIONS }
+}
+
 /// An extended queue pair that has only its functions.
 pub(super) fn functions() -> ibv_qp_ex {
     ibv_qp_ex {
@@ -46,7 +55,7 @@ pub(super) fn functions() -> ibv_qp_ex {
         wr_abort: Some(abort),
         wr_send: builder!(begin() Ok(Action::Send)),
         wr_send_inv: builder!(begin(rkey: u32) Ok(Action::SendWithInvalidate(rkey))),
-        wr_send_imm: builder!(begin(_value: u32) Err(Errno::EOPNOTSUPP)),
+        wr_send_imm: builder!(begin(value: u32) Ok(Action::SendWithImmediate(value))),
         wr_rdma_write: builder!(begin(rkey: u32, at: u64) Ok(Action::Write(address(rkey, at)))),
         wr_rdma_write_imm: builder!(begin(rkey: u32, at: u64, value: u32) {
             Ok(Action::WriteWithImmediate(address(rkey, at), value))
@@ -61,6 +70,9 @@ pub(super) fn functions() -> ibv_qp_ex {
         wr_local_inv: builder!(begin(rkey: u32) Ok(Action::Invalidate(rkey))),
         wr_bind_mw: builder!(begin(mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
             given(info.as_ref()).and_then(|info| bind(mw, rkey, info))
+        }),
+        wr_set_ud_addr: builder!(set_destination(ah: *mut ibv_ah, number: u32, qkey: u32) {
+            destination(ah, number, qkey)
         }),
         wr_set_sge: builder!(set_list(lkey: u32, addr: u64, length: u32)
             Ok(&[ibv_sge { addr, length, lkey }])
@@ -85,8 +97,10 @@ unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: see the top of the file.
     unsafe {
-        let Code(code) =
-            call(|| post(batch(qp), &mut Arg::<Qp>::new(qp.cast()).get()?.pair.poster()?));
+        let Code(code) = call(|| match &Arg::<Qp>::new(qp.cast()).get()?.pair {
+            Service::Connected(pair) => post(batch(qp), &mut pair.poster()?),
+            Service::Datagram(pair) => post_datagrams(batch(qp), &mut pair.poster()?),
+        });
         abort(qp);
         code
     }
@@ -109,9 +123,25 @@ fn post(Batch { requests, elements, error }: &mut Batch, poster: &mut Poster<'_>
     for built in &*requests {
         poster.check(&built.action, built.elements.len(), built.inline.as_deref())?;
     }
-    for Built { id, flags, action, elements: range, inline } in requests.drain(..) {
+    for Built { id, flags, action, elements: range, inline, .. } in requests.drain(..) {
         let payload = inline.map_or(Payload::List(&elements[range]), Payload::Inline);
         poster.send(Request { id, flags, action, payload });
+    }
+    Ok(())
+}
+
+fn post_datagrams(
+    Batch { requests, elements, error }: &mut Batch,
+    poster: &mut DatagramPoster<'_>,
+) -> Result<()> {
+    error.map_or(Ok(()), Err)?;
+    for built in &*requests {
+        given(built.destination)?;
+        poster.check(&built.action, built.elements.len(), requests.len())?;
+    }
+    for Built { id, flags, action, elements: range, inline, destination } in requests.drain(..) {
+        let payload = inline.map_or(Payload::List(&elements[range]), Payload::Inline);
+        poster.send(Request { id, flags, action, payload }, given(destination)?);
     }
     Ok(())
 }
@@ -120,9 +150,14 @@ unsafe fn begin(qp: *mut ibv_qp_ex, action: Result<Action>) {
     // SAFETY: see the top of the file.
     let (id, flags, batch) = unsafe { ((*qp).wr_id, (*qp).wr_flags, batch(qp)) };
     match action {
-        Ok(action) => {
-            batch.requests.push(Built { id, flags, action, elements: 0..0, inline: None })
-        }
+        Ok(action) => batch.requests.push(Built {
+            id,
+            flags,
+            action,
+            elements: 0..0,
+            inline: None,
+            destination: None,
+        }),
         Err(errno) => batch.error = batch.error.or(Some(errno)),
     }
 }
@@ -141,6 +176,14 @@ unsafe fn set_inline(qp: *mut ibv_qp_ex, bytes: Result<Box<[u8]>>) {
     // SAFETY: see the top of the file.
     let Batch { requests, error, .. } = unsafe { batch(qp) };
     let set = given(requests.last_mut()).and_then(|built| bytes.map(|it| built.inline = Some(it)));
+    *error = error.or(set.err());
+}
+
+unsafe fn set_destination(qp: *mut ibv_qp_ex, to: Result<Destination>) {
+    // SAFETY: see the top of the file.
+    let Batch { requests, error, .. } = unsafe { batch(qp) };
+    let set =
+        given(requests.last_mut()).and_then(|built| to.map(|it| built.destination = Some(it)));
     *error = error.or(set.err());
 }
 

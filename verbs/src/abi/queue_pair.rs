@@ -17,7 +17,7 @@ use super::{
 use crate::device::{
     async_events::AsyncEvents,
     attributes::{ensure, support},
-    queue_pair::{QueuePair, Resources},
+    queue_pair::{Resources, Service},
 };
 
 /// Writes the capacities that it got back to `wanted`.
@@ -31,9 +31,9 @@ pub(super) unsafe fn create(wanted: &mut ibv_qp_init_attr_ex) -> Result<Arc<Hand
     let known =
         IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     let extended = comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
-    support(qp_type == IBV_QPT_RC && comp_mask & !known == 0)?;
+    support(matches!(qp_type, IBV_QPT_RC | IBV_QPT_UD) && comp_mask & !known == 0)?;
     support(comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS == 0 || wanted.create_flags == 0)?;
-    support(!extended || wanted.send_ops_flags & !u64::from(post_ex::OPERATIONS) == 0)?;
+    support(!extended || wanted.send_ops_flags & !u64::from(post_ex::operations(qp_type)) == 0)?;
     ensure(comp_mask & IBV_QP_INIT_ATTR_PD != 0)?;
     // SAFETY: the caller says so.
     let (domain, cqs, shared) = unsafe {
@@ -41,17 +41,20 @@ pub(super) unsafe fn create(wanted: &mut ibv_qp_init_attr_ex) -> Result<Arc<Hand
         (Arg::<Pd>::new(pd).share()?, cqs, Arg::<Srq>::new(srq).share_if_any()?)
     };
     ensure(cqs.iter().all(|cq| cq.queue.async_events.go_to(&domain.context.events)))?;
-    let pair = QueuePair::create(Resources {
-        domain: domain.domain.clone(),
-        send_cq: cqs[0].queue.clone(),
-        receive_cq: cqs[1].queue.clone(),
-        shared: shared.as_ref().map(|srq| srq.queue.clone()),
-        async_events: AsyncEvents::new(&domain.context.events),
-        cap: wanted.cap,
-        signal_all: wanted.sq_sig_all != 0,
-    })?;
-    wanted.cap = pair.setup.cap;
-    let (context, qp_num) = (domain.context.pointer(), pair.setup.number);
+    let pair = Service::create(
+        qp_type,
+        Resources {
+            domain: domain.domain.clone(),
+            send_cq: cqs[0].queue.clone(),
+            receive_cq: cqs[1].queue.clone(),
+            shared: shared.as_ref().map(|srq| srq.queue.clone()),
+            async_events: AsyncEvents::new(&domain.context.events),
+            cap: wanted.cap,
+            signal_all: wanted.sq_sig_all != 0,
+        },
+    )?;
+    wanted.cap = pair.setup().cap;
+    let (context, qp_num) = (domain.context.pointer(), pair.setup().number);
     let qp_base = ibv_qp {
         context,
         qp_context,
@@ -66,7 +69,7 @@ pub(super) unsafe fn create(wanted: &mut ibv_qp_init_attr_ex) -> Result<Arc<Hand
     let functions = if extended { post_ex::functions() } else { ibv_qp_ex::default() };
     let whole = QpWhole { ex: ibv_qp_ex { qp_base, ..functions }, batch: Batch::default() };
     let qp = Handle::new(whole, Qp { pair, _pd: domain, _cqs: cqs, _srq: shared });
-    qp.pair.setup.async_events.subject.set_address(qp.pointer());
+    qp.pair.setup().async_events.subject.set_address(qp.pointer());
     Ok(qp)
 }
 
@@ -86,7 +89,7 @@ pub(super) fn modify(qp: &Handle<Qp>, wanted: &ibv_qp_attr, mask: c_uint) -> Res
 pub(super) fn destroy(qp: Arg<'_, Qp>) -> Result<()> {
     qp.destroy(|qp| {
         qp.pair.destroy();
-        qp.pair.setup.async_events.retire();
+        qp.pair.setup().async_events.retire();
         Ok(())
     })
 }
@@ -100,7 +103,7 @@ unsafe extern "C" fn iwarp_ibv_create_qp(
         let wanted = given(wanted)?;
         // SAFETY: they are the program's pointers.
         let qp = unsafe { create(&mut extend(wanted, pd)) }?;
-        wanted.cap = qp.pair.setup.cap;
+        wanted.cap = qp.pair.setup().cap;
         Ok(qp.give())
     })
 }
@@ -144,7 +147,7 @@ extern "C" fn iwarp_ibv_query_qp(
             whole.ex.qp_base.state = found.qp_state;
             whole.ex.qp_base
         });
-        let (cap, sq_sig_all) = (found.cap, qp.pair.setup.signal_all.into());
+        let (cap, sq_sig_all) = (found.cap, qp.pair.setup().signal_all.into());
         _ = put(
             init,
             ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all },

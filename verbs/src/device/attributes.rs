@@ -61,6 +61,7 @@ pub(crate) fn device(&Settings { address, device_type, .. }: &Settings) -> ibv_d
         max_qp_init_rd_atom: MAX_READS.into(),
         atomic_cap: IBV_ATOMIC_HCA,
         max_mw: MAX_OBJECTS,
+        max_ah: if_roce(device_type, MAX_OBJECTS),
         max_srq: MAX_OBJECTS,
         max_srq_wr: MAX_SRQ_WR as c_int,
         max_srq_sge: MAX_SGE as c_int,
@@ -143,8 +144,8 @@ pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |&byte| byte as c_char))
 }
 
-fn if_roce(device_type: DeviceType, flags: c_uint) -> c_uint {
-    if device_type == DeviceType::Roce { flags } else { 0 }
+fn if_roce<T: Default>(device_type: DeviceType, value: T) -> T {
+    if device_type == DeviceType::Roce { value } else { T::default() }
 }
 
 fn mapped(address: IpAddr) -> [u8; 16] {

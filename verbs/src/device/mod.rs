@@ -7,3 +7,4 @@ pub(crate) mod completion_queue;
 pub(crate) mod domain;
 pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
+pub(crate) mod route;

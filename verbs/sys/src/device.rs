@@ -148,3 +148,12 @@ layouts! {
         port_num: c_int,
     }
 }
+
+impl ibv_gid {
+    /// Its bytes.
+    #[inline]
+    pub fn octets(&self) -> [u8; 16] {
+        // SAFETY: both members fill it with plain bytes.
+        unsafe { self.raw }
+    }
+}

@@ -1,6 +1,9 @@
 //! A queue pair's life: its creation, its changes of state, its connection and its end.
 
-use std::{ffi::c_uint, sync::Arc};
+use std::{
+    ffi::c_uint,
+    sync::{Arc, Weak},
+};
 
 use iwarp_engine::{self as engine, Locked, Origin, Queues, Shard, Step};
 use iwarp_rdmap::{self as rdmap, AfterReply, mpa::policy::Peer};
@@ -17,7 +20,7 @@ use crate::{
         async_events::AsyncEvents,
         attributes::{MAX_INLINE, MAX_SGE, MAX_WR, PORT, ensure},
         buffer::RegionId,
-        completion_queue::CompletionQueue,
+        completion_queue::{Completion, CompletionQueue},
         domain::{Domain, Holder},
         receive_queue::SharedReceiveQueue,
     },
@@ -50,28 +53,10 @@ pub(crate) struct Opening<'a> {
 
 impl QueuePair {
     pub(super) fn new(number: u32, resources: Resources) -> Result<Arc<Self>> {
-        let Resources { domain, send_cq, receive_cq, shared, async_events, cap, signal_all } =
-            resources;
-        let cap = grant_capacities(cap, shared.is_some())?;
-        // Queue pairs that complete to one queue share a shard, so that one poll drives them all.
-        let shard = match receive_cq.shard().or(send_cq.shard()) {
-            Some(shard) => shard.clone(),
-            None => {
-                Shard::shared().map_err(|error| Errno::try_from(error).unwrap_or(Errno::EIO))?
-            }
-        };
-        send_cq.add_shard(&shard);
-        receive_cq.add_shard(&shard);
-        let queues = Queues { send: send_cq.entries.clone(), receive: receive_cq.entries.clone() };
-        let setup =
-            Setup { number, cap, signal_all, async_events, domain, send_cq, receive_cq, shared };
-        let setup = Arc::new(setup);
+        let (setup, shard, queues) = resources.into_setup(number)?;
         let link = Link::new(setup.clone(), &Settings::get()?.config());
         let this = Arc::new(Self { setup, pair: engine::QueuePair::new(&shard, queues, link) });
-
-        let Setup { domain, shared, .. } = &*this.setup;
-        let other = shared.as_ref().map(|it| &it.domain).filter(|it| !Arc::ptr_eq(it, domain));
-        other.into_iter().chain([domain]).for_each(|it| it.add_holder(Arc::downgrade(&this) as _));
+        this.setup.hold_regions(Arc::downgrade(&this) as _);
         this.lock()?.change(attach_shared_queue);
         Ok(this)
     }
@@ -190,6 +175,36 @@ impl QueuePair {
     #[inline(always)]
     fn lock(&self) -> Result<Locked<'_, Link>> {
         self.pair.lock().ok_or(Errno::EBADF)
+    }
+}
+
+impl Resources {
+    /// What the queue pair `number` is made with, its shard, and where its work completes.
+    pub(super) fn into_setup(self, number: u32) -> Result<(Arc<Setup>, Shard, Queues<Completion>)> {
+        let Resources { domain, send_cq, receive_cq, shared, async_events, cap, signal_all } = self;
+        let cap = grant_capacities(cap, shared.is_some())?;
+        // Queue pairs that complete to one queue share a shard, so that one poll drives them all.
+        let shard = match receive_cq.shard().or(send_cq.shard()) {
+            Some(shard) => shard.clone(),
+            None => {
+                Shard::shared().map_err(|error| Errno::try_from(error).unwrap_or(Errno::EIO))?
+            }
+        };
+        send_cq.add_shard(&shard);
+        receive_cq.add_shard(&shard);
+        let queues = Queues { send: send_cq.entries.clone(), receive: receive_cq.entries.clone() };
+        let setup =
+            Setup { number, cap, signal_all, async_events, domain, send_cq, receive_cq, shared };
+        Ok((Arc::new(setup), shard, queues))
+    }
+}
+
+impl Setup {
+    /// Has `holder` told of each deregistration in the domains that its buffers come from.
+    pub(super) fn hold_regions(&self, holder: Weak<dyn Holder>) {
+        let Self { domain, shared, .. } = self;
+        let other = shared.as_ref().map(|it| &it.domain).filter(|it| !Arc::ptr_eq(it, domain));
+        other.into_iter().chain([domain]).for_each(|it| it.add_holder(holder.clone()));
     }
 }
 

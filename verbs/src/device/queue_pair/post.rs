@@ -15,7 +15,10 @@ use super::{
     request::{Action, Payload, Request, pack_immediate},
     state::State,
 };
-use crate::device::{attributes::ensure, buffer::Buffer};
+use crate::device::{
+    attributes::{ensure, support},
+    buffer::Buffer,
+};
 
 /// The lock on a queue pair, for one list of work requests. They are sent as it is dropped.
 pub(crate) struct Poster<'a> {
@@ -48,6 +51,7 @@ impl<'a> Poster<'a> {
         inline: Option<&[u8]>,
     ) -> Result<()> {
         ensure(!matches!(self.link.state, State::Reset | State::Init))?;
+        support(!matches!(action, Action::SendWithImmediate(_)))?;
         let cap = &self.link.setup.cap;
         ensure(match inline {
             None => elements <= cap.max_send_sge as usize,
@@ -77,7 +81,9 @@ impl<'a> Poster<'a> {
         let hold = |link: &mut Link, step| link.held.push_back(Held::Local { id, signalled, step });
         let solicited = flags & IBV_SEND_SOLICITED != 0;
         let operation = match action {
-            Action::Send => Operation::Send { solicited, invalidate: None },
+            Action::Send | Action::SendWithImmediate(_) => {
+                Operation::Send { solicited, invalidate: None }
+            }
             Action::SendWithInvalidate(rkey) => {
                 Operation::Send { solicited, invalidate: Some(Stag(rkey)) }
             }

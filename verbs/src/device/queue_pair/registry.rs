@@ -58,7 +58,7 @@ pub(crate) fn find(number: u32) -> Option<Arc<QueuePair>> {
 }
 
 /// Destroys those of the context that has this queue of events.
-pub(crate) fn destroy_all_in(context: &Arc<AsyncQueue>) {
+pub(super) fn destroy_all_in(context: &Arc<AsyncQueue>) {
     live().iter().filter(|it| it.setup.async_events.go_to(context)).for_each(|it| it.destroy());
 }
 

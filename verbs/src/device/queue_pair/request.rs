@@ -18,6 +18,8 @@ pub(crate) struct Request<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
     Send,
+    /// The value is in network order.
+    SendWithImmediate(u32),
     SendWithInvalidate(u32),
     Write(Address),
     /// The value is in network order.
@@ -39,14 +41,17 @@ impl Action {
     #[inline]
     pub(crate) fn sends(&self) -> bool {
         use Action::*;
-        matches!(self, Send | SendWithInvalidate(_) | Write(_) | WriteWithImmediate(..))
+        matches!(
+            self,
+            Send | SendWithImmediate(_) | SendWithInvalidate(_) | Write(_) | WriteWithImmediate(..)
+        )
     }
 
     /// Its `ibv_wc_opcode`.
     #[inline]
     pub(super) fn opcode(&self) -> c_uint {
         match self {
-            Self::Send | Self::SendWithInvalidate(_) => IBV_WC_SEND,
+            Self::Send | Self::SendWithImmediate(_) | Self::SendWithInvalidate(_) => IBV_WC_SEND,
             Self::Write(_) | Self::WriteWithImmediate(..) => IBV_WC_RDMA_WRITE,
             Self::Read(_) => IBV_WC_RDMA_READ,
             Self::Atomic(_, Atomic::FetchAdd { .. }) => IBV_WC_FETCH_ADD,

@@ -35,15 +35,7 @@ impl State {
     pub(super) fn transition(self, wanted: &ibv_qp_attr, mask: c_uint) -> Result<Self> {
         use State::*;
         let has = |bits| mask & bits != 0;
-        let next = match if has(IBV_QP_STATE) { wanted.qp_state } else { self as c_uint } {
-            IBV_QPS_RESET => Reset,
-            IBV_QPS_INIT => Init,
-            IBV_QPS_RTR => ReadyToReceive,
-            IBV_QPS_RTS => ReadyToSend,
-            IBV_QPS_ERR => Error,
-            IBV_QPS_SQD if self == ReadyToSend => return Err(Errno::EOPNOTSUPP),
-            _ => return Err(Errno::EINVAL),
-        };
+        let next = self.target(wanted, mask)?;
         let (required, optional) = match (self, next) {
             (_, Reset | Error) => (0, 0),
             (Reset, Init) => (LOCAL, 0),
@@ -54,6 +46,38 @@ impl State {
             (ReadyToSend, ReadyToSend) => (0, TUNING),
             _ => return Err(Errno::EINVAL),
         };
+        self.check_attributes(wanted, mask, required, optional)?;
+        if has(PATH) {
+            say(
+                "ibv_modify_qp names a peer, but an iWARP device connects only through rdma_cm (perftest: -R)",
+            );
+            return Err(Errno::EOPNOTSUPP);
+        }
+        Ok(next)
+    }
+
+    /// The state that a change asks for.
+    pub(super) fn target(self, wanted: &ibv_qp_attr, mask: c_uint) -> Result<Self> {
+        use State::*;
+        Ok(match if mask & IBV_QP_STATE != 0 { wanted.qp_state } else { self as c_uint } {
+            IBV_QPS_RESET => Reset,
+            IBV_QPS_INIT => Init,
+            IBV_QPS_RTR => ReadyToReceive,
+            IBV_QPS_RTS => ReadyToSend,
+            IBV_QPS_ERR => Error,
+            IBV_QPS_SQD if self == ReadyToSend => return Err(Errno::EOPNOTSUPP),
+            _ => return Err(Errno::EINVAL),
+        })
+    }
+
+    /// Checks that `mask` has the bits that a transition allows, and that their values are in range.
+    pub(super) fn check_attributes(
+        self,
+        wanted: &ibv_qp_attr,
+        mask: c_uint,
+        required: c_uint,
+        optional: c_uint,
+    ) -> Result<()> {
         let allowed = required | optional | IBV_QP_STATE | IBV_QP_CUR_STATE;
         ensure(mask & required == required && mask & !allowed == 0)?;
         let ranges = [
@@ -64,14 +88,7 @@ impl State {
             (IBV_QP_MAX_DEST_RD_ATOMIC, wanted.max_dest_rd_atomic <= MAX_READS),
             (IBV_QP_MAX_QP_RD_ATOMIC, wanted.max_rd_atomic <= MAX_READS),
         ];
-        ensure(ranges.iter().all(|&(bit, valid)| valid || !has(bit)))?;
-        if has(PATH) {
-            say(
-                "ibv_modify_qp names a peer, but an iWARP device connects only through rdma_cm (perftest: -R)",
-            );
-            return Err(Errno::EOPNOTSUPP);
-        }
-        Ok(next)
+        ensure(ranges.iter().all(|&(bit, valid)| valid || mask & bit == 0))
     }
 }
 
@@ -86,6 +103,7 @@ pub(super) fn record(attributes: &mut ibv_qp_attr, wanted: &ibv_qp_attr, mask: c
     }
     copy! {
         IBV_QP_ACCESS_FLAGS: qp_access_flags,
+        IBV_QP_QKEY: qkey,
         IBV_QP_PATH_MTU: path_mtu,
         IBV_QP_RQ_PSN: rq_psn,
         IBV_QP_SQ_PSN: sq_psn,

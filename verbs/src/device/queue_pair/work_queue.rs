@@ -114,7 +114,7 @@ impl WorkQueue {
     }
 
     #[inline(always)]
-    fn report(&mut self, wc: ibv_wc, solicited: bool, out: &mut Out<'_>) {
+    pub(super) fn report(&mut self, wc: ibv_wc, solicited: bool, out: &mut Out<'_>) {
         self.finished = self.finished.wrapping_add(1);
         // A queue pair that takes from a shared queue has no slots of its own.
         let frees = (self.depth > 0).then(|| (self.freed.clone(), self.finished));
