@@ -4,8 +4,8 @@
 use std::{
     ptr::NonNull,
     sync::{
-        Arc,
-        atomic::{AtomicU8, Ordering},
+        Arc, Once,
+        atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -13,7 +13,7 @@ use std::{
 use iwarp_engine::{
     rdmap::{
         AfterReply, Kind, Operation, Outcome, State, Work,
-        ddp::{Access, AccessError, Grant, Stag},
+        ddp::{Access, AccessError, Grant, Stag, TaggedBuffers},
         mpa::policy::FirstSend,
         wire::Address,
     },
@@ -122,6 +122,20 @@ fn a_window_that_its_peer_invalidates_can_be_bound_again_under_a_new_key() {
     assert_eq!(&bytes(memory), b"ab\0\0cd\0\0");
 }
 
+#[test]
+fn an_atomic_that_another_stream_overtakes_loses_nothing() {
+    let shared = domain();
+    let (memory, stag) = register(&shared, Access::ATOMIC, Sharing::Domain);
+    // SAFETY: each has a stream of its own.
+    let accessor = || unsafe { Accessor::new(&shared, StreamId::unique()) };
+    let overtaking = Once::new();
+    let before = accessor().update(stag, 0, |word| {
+        overtaking.call_once(|| assert_eq!(accessor().update(stag, 0, |word| word + 10), Ok(0)));
+        word + 1
+    });
+    assert_eq!((before, u64::from_ne_bytes(bytes(memory))), (Ok(10), 11));
+}
+
 /// Longer than anything takes on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -154,15 +168,15 @@ fn connected(served: &Arc<Domain>) -> [End; 2] {
 }
 
 /// Eight bytes from tagged offset 0.
-fn register(domain: &Domain, access: Access, sharing: Sharing) -> (&'static [AtomicU8; 8], Stag) {
-    let memory: &[AtomicU8; 8] = Box::leak(Box::default());
+fn register(domain: &Domain, access: Access, sharing: Sharing) -> (&'static AtomicU64, Stag) {
+    let memory: &AtomicU64 = Box::leak(Box::default());
     let (start, grant) = (NonNull::from(memory).cast(), Grant { base: 0, len: 8, access });
-    // SAFETY: the bytes are atomic, and are never freed.
+    // SAFETY: the word is atomic, and is never freed.
     (memory, unsafe { domain.register(Region { start, grant, sharing }, None) }.unwrap())
 }
 
-fn bytes(memory: &[AtomicU8; 8]) -> [u8; 8] {
-    memory.each_ref().map(|byte| byte.load(Ordering::Relaxed))
+fn bytes(memory: &AtomicU64) -> [u8; 8] {
+    memory.load(Ordering::Relaxed).to_ne_bytes()
 }
 
 /// Opens four bytes to Writes, from tagged offset 100.
