@@ -5,6 +5,7 @@
 mod dice;
 mod grants;
 mod oracle;
+mod shared_keys;
 mod solo;
 mod targets;
 #[cfg(test)]

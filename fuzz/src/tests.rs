@@ -29,6 +29,7 @@ suites! {
     hostile: 200 of 400 bytes,
     sequence: 300 of 600 bytes,
     pair: 300 of 1000 bytes,
+    domain: 300 of 1000 bytes,
     capture: 300 of 300 bytes,
     port_mapper: 2000 of 80 bytes,
     channel: 500 of 600 bytes,

@@ -1,5 +1,6 @@
 mod capture;
 mod channel;
+mod domain;
 mod fpdu;
 mod hostile;
 mod pair;
@@ -10,6 +11,7 @@ mod startup;
 
 pub use capture::capture;
 pub use channel::channel;
+pub use domain::domain;
 pub use fpdu::fpdu;
 pub use hostile::hostile;
 pub use pair::pair;

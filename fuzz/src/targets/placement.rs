@@ -9,7 +9,7 @@ use crate::{
 /// The STag table and an untagged queue against models, carrying on after each error.
 pub fn placement(input: &[u8]) {
     let dice = &mut Dice::new(input);
-    let (mut table, mut grants) = (Table::<Buffer>::new([3; 16]), Grants::default());
+    let (mut table, mut grants) = (Table::<Vec<u8>>::new([3; 16]), Grants::default());
     let mut untagged = Untagged::new(dice.pick(&[1, u32::MAX]));
     while !dice.is_empty() {
         let right = dice.pick(&[Access::WRITE, Access::READ, Access::ATOMIC]);
@@ -27,33 +27,34 @@ pub fn placement(input: &[u8]) {
             }
             (6, Some((at, len))) => {
                 let found = table.resolve(at.stag, at.offset, len, right);
-                let found = found.map(|(region, range)| &region.bytes[range]);
+                let found = found.map(|(region, range)| &region[range]);
                 assert!(found == grants.reach(at, len, right).map(|it| &*it), "resolved wrongly");
             }
             (7, Some((at, _))) if dice.any() => {
                 assert_eq!(table.invalidate(at.stag).is_ok(), grants.invalidate(at.stag))
             }
             (7, Some((at, _))) => {
-                assert!(table.remove(at.stag).map(|it| it.bytes) == grants.revoke(at.stag))
+                assert!(table.remove(at.stag) == grants.revoke(at.stag))
             }
             _ => {
                 let len = dice.len();
-                let (region, base, access) = (dice.buffer(len), dice.base(len), dice.access());
+                let (region, base, access) =
+                    (dice.buffer(len).bytes, dice.base(len), dice.access());
                 grants.expose(
                     table.insert(region.clone(), base, access).ok(),
-                    region.bytes,
+                    region,
                     base,
                     access,
                 );
             }
         }
     }
+    assert_eq!(
+        table.regions_mut().count(),
+        grants.all.iter().filter(|it| it.bytes.is_some()).count()
+    );
     for grant in grants.all {
-        assert!(
-            table.remove(grant.stag).map(|it| it.bytes) == grant.bytes,
-            "the memory of {}",
-            grant.stag
-        );
+        assert!(table.remove(grant.stag) == grant.bytes, "the memory of {}", grant.stag);
     }
 }
 

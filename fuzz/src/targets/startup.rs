@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use iwarp_rdmap::{
-    Config, Error, Fault, Operation, State,
+    Config, Error, Fault, Operation, State, Wait,
     mpa::{self, Frame, FrameKind, NO_NEGOTIATION, Negotiated, Revision, Settings},
 };
 use iwarp_testkit::{End, naive, op};
@@ -13,6 +13,7 @@ use crate::{
 
 /// Any Request or Reply, and any bytes behind it, against each policy and setting.
 pub fn startup(input: &[u8]) {
+    fall_back(&mut Dice::new(input));
     let dice = &mut Dice::new(input);
     let mut config = dice.config();
     if dice.rarely() {
@@ -51,6 +52,7 @@ pub fn startup(input: &[u8]) {
     };
     let [whole, split] = [usize::MAX, chunk].map(|chunk| {
         run(chunk).map(|mut end| {
+            set_read_limits(&mut end, Dice::new(input).any());
             end.conn.close();
             end.wait(Duration::from_secs(60));
             assert!(end.conn.is_finished() && end.completions.len() == 2, "{:?}", end.conn);
@@ -143,6 +145,43 @@ fn respond(config: &Config, (request, rest): (&[u8], &[u8]), chunk: usize) -> Op
         assert!(matches!(end.conn.state(), State::AwaitingFirstFpdu | State::Failed));
     }
     Some(end)
+}
+
+/// A responder that closes before its Reply is whole (RFC 6581 section 10).
+fn fall_back(dice: &mut Dice<'_>) {
+    let config = Config { reconnect: dice.pick(&[None, Some(true), Some(false)]), ..dice.config() };
+    let (private_data, heard) = (dice.pick(&[&b""[..], b"once"]), dice.pick(&[0, 0, 1, 16]));
+    let mut end = busy(End::initiator(config.clone()));
+    end.conn.connect(private_data, dice.any()).expect("an idle initiator");
+    end.transmit(dice.len());
+    end.input(&naive::REPLY[..heard]);
+    let unanswered = config.mpa.revision == Revision::Two && heard == 0;
+    let withheld = unanswered && config.reconnect.is_none() && !private_data.is_empty();
+    assert_eq!(end.conn.withholds_request(), withheld);
+    let again = end.conn.fall_back();
+    assert_eq!(again, unanswered && !withheld && config.reconnect != Some(false));
+    if again {
+        // Nothing that the old connection left unsent may go on the new one.
+        end = End::new(end.conn);
+        end.drive();
+        let flags = u8::from(config.mpa.markers) << 7 | u8::from(config.mpa.crc) << 6;
+        assert_eq!(end.wire, naive::startup(naive::REQUEST, flags, 1, private_data));
+        assert!(!end.conn.fall_back());
+    }
+    end.conn.handle_eof();
+    end.drive();
+    assert_eq!((end.conn.error(), end.completions.len()), (Some(&Error::Cut(Wait::Reply)), 2));
+}
+
+/// The ULP's own limits hold, but for those that the peer stated.
+fn set_read_limits(end: &mut End, (ird, ord): (u16, u16)) {
+    let before = end.conn.negotiated();
+    end.conn.set_read_limits(ird, ord);
+    let (Some(before), Some(after)) = (before, end.conn.negotiated()) else { return };
+    let theirs = end.conn.peer_frame().and_then(|frame| frame.enhanced);
+    assert_eq!(after.ord, theirs.map_or(ord, |theirs| ord.min(theirs.ird)));
+    let promised = theirs.map(|it| it.ord).filter(|&ord| ord != NO_NEGOTIATION);
+    assert_eq!(after.ird, ird.max(promised.unwrap_or(0).min(before.ird)));
 }
 
 fn busy(mut end: End) -> End {

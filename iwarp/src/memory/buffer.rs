@@ -49,7 +49,7 @@ impl Buffer {
     }
 
     /// Takes over foreign memory, such as a mapped file. `owner` is dropped, on any thread, once no
-    /// part of the buffer is in use.
+    /// part of the buffer is in use. Its destructor may post and poll, but must not wait.
     ///
     /// # Safety
     ///

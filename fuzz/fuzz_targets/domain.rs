@@ -1,0 +1,5 @@
+//! The `domain` target.
+
+#![cfg_attr(fuzzing, no_main)]
+
+iwarp_fuzz::main!(domain);
