@@ -25,7 +25,7 @@ use crate::{
     measure::{Bench, Goal, Unit, median, time},
 };
 
-const PLACING: &str = "TCP with a placing thread";
+pub(crate) const PLACING: &str = "TCP with a placing thread";
 const BURST: usize = 32;
 
 /// Long enough to look like an application that only polls.
@@ -195,7 +195,7 @@ fn with_placing_thread<T>(
     })
 }
 
-fn bare_write_to_spinner(duration: Duration) -> Result<f64> {
+pub(crate) fn bare_write_to_spinner(duration: Duration) -> Result<f64> {
     type Hit<'a> = &'a mut dyn FnMut(u8) -> Result<()>;
     fn play<T>(
         socket: TcpStream,

@@ -18,6 +18,7 @@ mod scale;
 mod siw;
 mod startup;
 mod traffic;
+mod verbs;
 
 use std::time::Duration;
 
@@ -65,6 +66,7 @@ const GROUPS: &[Group] = &[
     ("optimisations", optimisations::run),
     ("startup", startup::run),
     ("channel", channel::run),
+    ("verbs", verbs::run),
     ("offload", siw::offload),
     ("siw", siw::tcp),
 ];

@@ -25,6 +25,15 @@ pub(crate) fn pair(
     client: impl Fn(u16) -> String,
 ) -> Result<String> {
     congestion::check_default(address.into())?;
+    unchecked_pair(swapped, server, client)
+}
+
+/// The same, for programs that do not take the system's congestion control.
+pub(crate) fn unchecked_pair(
+    swapped: bool,
+    server: impl Fn(u16) -> String,
+    client: impl Fn(u16) -> String,
+) -> Result<String> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let command = |end: usize, line: String| -> Result<Command> {
         let core =
@@ -49,6 +58,14 @@ pub(crate) fn pair(
     server.wait()?;
     ensure!(output.status.success(), "the client failed: {}", output.stderr.escape_ascii());
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// What perftest printed for `size`: the median microseconds for half a round trip, or millions of
+/// messages a second.
+pub(crate) fn perftest_figure(output: &str, size: usize) -> Result<f64> {
+    let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let row = rows.find(|row| row.first() == Some(&&*size.to_string())).unwrap_or_default();
+    row.get(4).unwrap_or(&"").parse().with_context(|| output.to_owned())
 }
 
 /// How many operations at `rate` fill `duration`.

@@ -15,7 +15,7 @@ use crate::{
     ends::GUEST,
     measure::{Bench, Goal, Unit},
     ours::Run,
-    programs::{iterations, pair},
+    programs::{iterations, pair, perftest_figure},
 };
 
 /// The groups of this file.
@@ -110,9 +110,6 @@ fn perftest(plan: Plan, swapped: bool, duration: Duration) -> Result<f64> {
         || pair(GUEST.server, swapped, line, |port| format!("{} {}", line(port), GUEST.server));
     // perftest connects twice, and its client can be there before its server listens again.
     let output = (1..8).fold(attempt(), |output, _| output.or_else(|_| attempt()))?;
-    let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let row = rows.find(|row| row.first() == Some(&&*size.to_string())).unwrap_or_default();
-    // The fifth column is the median microseconds for half a round trip, or millions of messages a second.
-    let figure: f64 = row.get(4).unwrap_or(&"").parse().with_context(|| output.clone())?;
+    let figure = perftest_figure(&output, size)?;
     Ok(if latency { 1e6 / (2.0 * figure) } else { 1e6 * figure })
 }

@@ -3,4 +3,5 @@
 mod command;
 mod host;
 mod programs;
+mod pyverbs;
 mod semantics;

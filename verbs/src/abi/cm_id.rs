@@ -186,18 +186,14 @@ unsafe extern "C" fn iwarp_rdma_set_option(
             || value.try_into().map(|it| c_int::from_ne_bytes(it) != 0).map_err(|_| Errno::EINVAL);
         support(level == RDMA_OPTION_ID)?;
         match (name, value) {
-            (RDMA_OPTION_ID_REUSEADDR, _) => {
-                flag().map(|on| id.set_options(|it| it.reuse_address = on))
-            }
-            (RDMA_OPTION_ID_AFONLY, _) => flag().map(|on| id.set_options(|it| it.only_v6 = on)),
-            (RDMA_OPTION_ID_TOS, &[tos]) => {
-                Ok(tos).map(|tos| id.set_options(|it| it.type_of_service = tos))
-            }
-            // TCP has its own timers.
-            (RDMA_OPTION_ID_ACK_TIMEOUT, [_]) => Ok(()),
-            (RDMA_OPTION_ID_TOS | RDMA_OPTION_ID_ACK_TIMEOUT, _) => Err(Errno::EINVAL),
-            _ => Err(Errno::EOPNOTSUPP),
+            (RDMA_OPTION_ID_REUSEADDR, _) => id.options().reuse_address = flag()?,
+            (RDMA_OPTION_ID_AFONLY, _) => id.options().only_v6 = flag()?,
+            (RDMA_OPTION_ID_TOS, &[tos]) => id.options().type_of_service = tos,
+            (RDMA_OPTION_ID_ACK_TIMEOUT, &[timeout]) => id.options().ack_timeout = timeout,
+            (RDMA_OPTION_ID_TOS | RDMA_OPTION_ID_ACK_TIMEOUT, _) => return Err(Errno::EINVAL),
+            _ => return Err(Errno::EOPNOTSUPP),
         }
+        Ok(())
     })
 }
 

@@ -43,7 +43,7 @@ pub(super) unsafe fn create(
         CqWhole { ex: ibv_cq_ex { _base, ..Default::default() }, current: ibv_wc::default() };
     let cq = Handle::new(whole, Cq { queue, _channel: channel });
     cq.queue.async_events.subject.set_address(cq.pointer());
-    cq.queue.notifier.subject.set_address(cq.pointer());
+    cq.queue.subject.set_address(cq.pointer());
     Ok(cq)
 }
 
@@ -144,5 +144,5 @@ extern "C-unwind" fn iwarp_ibv_get_cq_event(
 #[unsafe(no_mangle)]
 extern "C" fn iwarp_ibv_ack_cq_events(cq: Arg<'_, Cq>, count: c_uint) {
     // The queue may be gone before the acknowledgement returns.
-    call(|| cq.get().map(|cq| cq.queue.notifier.subject.clone()).map(|it| it.acknowledge(count)))
+    call(|| cq.get().map(|cq| cq.queue.subject.clone()).map(|it| it.acknowledge(count)))
 }

@@ -18,6 +18,7 @@ pub(crate) struct Options {
     /// An IPv6 id takes no IPv4 connections.
     pub(crate) only_v6: bool,
     pub(crate) type_of_service: u8,
+    pub(crate) ack_timeout: u8,
 }
 
 /// Binds `wanted`, and gives the port. A wildcard stands for the address of the `device`, which for

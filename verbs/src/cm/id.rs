@@ -3,7 +3,7 @@
 use std::{
     mem,
     net::SocketAddr,
-    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, MutexGuard, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -95,8 +95,8 @@ impl Id {
         self.mailbox.migrate(channel);
     }
 
-    pub(crate) fn set_options(&self, change: impl FnOnce(&mut Options)) {
-        change(&mut lock(&self.options));
+    pub(crate) fn options(&self) -> MutexGuard<'_, Options> {
+        lock(&self.options)
     }
 
     /// Gives `address` with its port.
@@ -289,6 +289,7 @@ impl Id {
             private_data: &wanted.private_data,
             ird: limit(wanted.responder_resources, most.responder_resources)?,
             ord: limit(wanted.initiator_depth, most.initiator_depth)?,
+            ack_timeout: lock(&self.options).ack_timeout,
             observer: self.mailbox.clone(),
         })
     }

@@ -41,6 +41,8 @@ pub(crate) fn device(&Settings { address, device_type, .. }: &Settings) -> ibv_d
         sys_image_guid: guid(address),
         max_mr_size: isize::MAX as u64,
         page_size_cap: !0xfff,
+        // The start of the GUID, which is no vendor's.
+        vendor_id: 0x02_6977,
         max_qp: MAX_OBJECTS,
         max_qp_wr: MAX_WR as c_int,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD

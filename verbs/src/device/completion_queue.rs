@@ -4,12 +4,11 @@ use std::{
     mem::MaybeUninit,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed},
     },
-    task::{Wake, Waker},
 };
 
-use iwarp_engine::{self as engine, Caller, Shard, WaiterId};
+use iwarp_engine::{self as engine, Caller, Shard};
 use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
 
@@ -25,13 +24,15 @@ use crate::{
 pub(crate) struct CompletionQueue {
     pub(crate) entries: Arc<engine::CompletionQueue<Completion>>,
     pub(crate) async_events: AsyncEvents,
-    pub(crate) notifier: Arc<Notifier>,
+    /// What its channel's events are about.
+    pub(crate) subject: Arc<Subject>,
+    channel: Option<Arc<Channel>>,
+    armed: AtomicU8,
     /// Those of its queue pairs.
     shards: Shards,
     capacity: AtomicU32,
     on_overrun: Overrun,
     overrun: AtomicBool,
-    waiter: WaiterId,
 }
 
 /// What becomes of a queue that is given more completions than it was made for.
@@ -43,7 +44,6 @@ pub(crate) enum Overrun {
 
 pub(crate) struct Completion {
     pub(crate) wc: ibv_wc,
-    pub(crate) solicited: bool,
     /// The count of a work queue's free slots, and its value once this has been polled.
     pub(crate) frees: Option<(Arc<AtomicU32>, u32)>,
 }
@@ -53,12 +53,18 @@ pub(crate) struct Channel {
     shards: Shards,
 }
 
-/// One queue's part in its channel.
-pub(crate) struct Notifier {
-    channel: Option<Arc<Channel>>,
-    pub(crate) subject: Arc<Subject>,
-    armed: AtomicBool,
+/// What a queue pair has added to a queue.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Added {
+    pub(crate) any: bool,
+    pub(crate) success: bool,
+    /// A solicited completion or a failure.
+    pub(crate) urgent: bool,
 }
+
+/// The bits of a request for an event.
+const ON_ANY: u8 = 1;
+const ON_URGENT: u8 = 2;
 
 /// A set that only grows, and is read without a lock. A process has few shards.
 #[derive(Default)]
@@ -74,12 +80,13 @@ impl CompletionQueue {
         Ok(Self {
             entries: Arc::default(),
             async_events,
-            notifier: Arc::new(Notifier { channel, subject: Arc::default(), armed: false.into() }),
+            subject: Arc::default(),
+            channel,
+            armed: 0.into(),
             shards: Shards::default(),
             capacity: capacity_for(size)?.into(),
             on_overrun,
             overrun: false.into(),
-            waiter: WaiterId::unique(),
         })
     }
 
@@ -101,7 +108,7 @@ impl CompletionQueue {
     /// Has polls of this queue drive `shard`.
     pub(crate) fn add_shard(&self, shard: &Shard) {
         self.shards.insert(shard);
-        self.notifier.channel.as_ref().inspect(|channel| channel.shards.insert(shard));
+        self.channel.as_ref().inspect(|channel| channel.shards.insert(shard));
     }
 
     /// Fills the start of `out`, and gives how far.
@@ -111,8 +118,7 @@ impl CompletionQueue {
             return Err(Errno::EOVERFLOW);
         }
         // A program that has armed the queue looks once more, and then sleeps.
-        let caller =
-            if self.notifier.armed.load(Relaxed) { Caller::Passing } else { Caller::Polling };
+        let caller = if self.armed.load(Relaxed) != 0 { Caller::Passing } else { Caller::Polling };
         let empty = self.entries.len_hint() == 0;
         for shard in self.shards.iter().filter(|shard| empty || shard.is_poll_overdue()) {
             shard.poll(caller);
@@ -129,25 +135,32 @@ impl CompletionQueue {
 
     /// Asks for one event, at the next completion or the next solicited one.
     pub(crate) fn arm(&self, solicited_only: bool) {
-        if self.notifier.channel.is_none() {
-            return;
+        if self.channel.is_some() {
+            self.armed.fetch_or(if solicited_only { ON_URGENT } else { ON_ANY }, Relaxed);
+            // Taking the queue's lock makes any completion either raise the event or show in the next poll.
+            self.entries.has_solicited();
+            self.shards.release();
         }
-        let (any, solicited) = (self.entries.on_completion(), self.entries.on_solicited());
-        if !self.notifier.armed.swap(true, Relaxed) {
-            // The last event came through one signal, and may have left the other registered.
-            any.unregister(self.waiter);
-        }
-        let signal = if solicited_only { solicited } else { any };
-        signal.register(self.waiter, &Waker::from(self.notifier.clone()));
-        // Taking the queue's lock makes any completion either raise the event or show in the next poll.
-        self.entries.has_solicited();
-        self.shards.release();
     }
 
-    /// Called after work has succeeded. Flushed work alone never overruns a queue.
+    /// Acts on new completions. It is called under their queue pair's lock, since programs count on a
+    /// Send's event coming before that of the answer to it.
     #[inline]
-    pub(crate) fn check_overrun(&self) {
-        if self.entries.len_hint() > self.capacity() as usize && self.on_overrun == Overrun::Fail {
+    pub(crate) fn announce(&self, added: Added) {
+        if !added.any {
+            return;
+        }
+        let due = if added.urgent { ON_ANY | ON_URGENT } else { ON_ANY };
+        if self.armed.load(Relaxed) & due != 0
+            && let (1.., Some(channel)) = (self.armed.swap(0, Relaxed), &self.channel)
+        {
+            channel.events.push(&self.subject, ());
+        }
+        // Flushed work alone never overruns a queue.
+        if added.success
+            && self.entries.len_hint() > self.capacity() as usize
+            && self.on_overrun == Overrun::Fail
+        {
             self.fail();
         }
     }
@@ -159,8 +172,8 @@ impl CompletionQueue {
 
     /// Raises no more events, and waits for those that the program holds.
     pub(crate) fn retire(&self) {
-        if let Some(channel) = &self.notifier.channel {
-            channel.events.retire(&self.notifier.subject, "ibv_ack_cq_events");
+        if let Some(channel) = &self.channel {
+            channel.events.retire(&self.subject, "ibv_ack_cq_events");
         }
         self.async_events.retire();
     }
@@ -189,17 +202,10 @@ impl Channel {
 }
 
 impl engine::Entry for Completion {
+    /// The engine's signals are not used: see [`CompletionQueue::announce`].
     #[inline]
     fn is_solicited(&self) -> bool {
-        self.solicited || self.wc.status != IBV_WC_SUCCESS
-    }
-}
-
-impl Wake for Notifier {
-    fn wake(self: Arc<Self>) {
-        if let (true, Some(channel)) = (self.armed.swap(false, Relaxed), &self.channel) {
-            channel.events.push(&self.subject, ());
-        }
+        false
     }
 }
 

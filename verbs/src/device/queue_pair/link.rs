@@ -331,12 +331,8 @@ impl Link {
                 },
             );
         });
-        if mem::take(&mut sends.succeeded) {
-            setup.send_cq.check_overrun();
-        }
-        if mem::take(&mut receives.succeeded) {
-            setup.receive_cq.check_overrun();
-        }
+        setup.send_cq.announce(mem::take(&mut sends.added));
+        setup.receive_cq.announce(mem::take(&mut receives.added));
     }
 }
 

@@ -48,13 +48,17 @@ pub(crate) struct Opening<'a> {
     pub(crate) private_data: &'a [u8],
     pub(crate) ird: u8,
     pub(crate) ord: u8,
+    /// Only for `ibv_query_qp` to give back, since TCP has its own timers.
+    pub(crate) ack_timeout: u8,
     pub(crate) observer: Arc<dyn Observer>,
 }
 
 impl QueuePair {
     pub(super) fn new(number: u32, resources: Resources) -> Result<Arc<Self>> {
         let (setup, shard, queues) = resources.into_setup(number)?;
-        let link = Link::new(setup.clone(), &Settings::get()?.config());
+        let mut link = Link::new(setup.clone(), &Settings::get()?.config());
+        // An RNIC's queue pair starts idle, which Linux calls INIT. Its program may still move it there.
+        link.state = State::Init;
         let this = Arc::new(Self { setup, pair: engine::QueuePair::new(&shard, queues, link) });
         this.setup.hold_regions(Arc::downgrade(&this) as _);
         this.lock()?.change(attach_shared_queue);
@@ -161,7 +165,8 @@ impl QueuePair {
     fn start(&self, origin: Origin, step: Step<'_>, opening: Opening<'_>) -> Result<()> {
         self.lock()?.change(|link, cx| {
             link.tcp.attach(origin, &mut cx.io).map_err(|_| Errno::EINVAL)?;
-            link.observer = Some(opening.observer);
+            (link.observer, link.attributes.timeout) =
+                (Some(opening.observer), opening.ack_timeout);
             link.tcp.stream_mut().set_read_limits(opening.ird.into(), opening.ord.into());
             let started = link.tcp.start(step, &mut cx.io);
             if started.is_err() && link.tcp.stream().state() == rdmap::State::Idle {

@@ -17,7 +17,10 @@ use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
 
 use super::request::unpack_immediate;
-use crate::device::{buffer::Buffer, completion_queue::Completion};
+use crate::device::{
+    buffer::Buffer,
+    completion_queue::{Added, Completion},
+};
 
 /// As on a card, a slot is free again only once its completion, or a later one, has been polled.
 pub(super) struct WorkQueue {
@@ -30,8 +33,8 @@ pub(super) struct WorkQueue {
     freed: Arc<AtomicU32>,
     /// The status of the next work request to be flushed, if the failure was its own.
     pub(super) blame: Option<c_uint>,
-    /// A success has been reported since this was last cleared.
-    pub(super) succeeded: bool,
+    /// What has yet to be announced.
+    pub(super) added: Added,
 }
 
 pub(super) type Out<'a> = Completions<'a, Completion, Buffer>;
@@ -39,7 +42,16 @@ pub(super) type Out<'a> = Completions<'a, Completion, Buffer>;
 impl WorkQueue {
     pub(super) fn new(queue: Queue, qp_num: u32, depth: u32) -> Self {
         let freed = Arc::default();
-        Self { queue, qp_num, depth, posted: 0, finished: 0, freed, blame: None, succeeded: false }
+        Self {
+            queue,
+            qp_num,
+            depth,
+            posted: 0,
+            finished: 0,
+            freed,
+            blame: None,
+            added: Added::default(),
+        }
     }
 
     /// Checks that `count` more work requests fit.
@@ -83,7 +95,6 @@ impl WorkQueue {
             (None, Some(stag)) => (IBV_WC_RECV, IBV_WC_WITH_INV, (len, stag.0)),
             (None, None) => (IBV_WC_RECV, 0, (len, 0)),
         };
-        self.succeeded = true;
         let wc = ibv_wc { wr_id, opcode, wc_flags, byte_len, imm_data, ..Default::default() };
         self.report(wc, solicited, out);
     }
@@ -97,7 +108,6 @@ impl WorkQueue {
         out: &mut Out<'_>,
     ) {
         if signalled {
-            self.succeeded = true;
             self.report(ibv_wc { wr_id, opcode, byte_len, ..Default::default() }, false, out);
         } else {
             self.finished = self.finished.wrapping_add(1);
@@ -119,6 +129,9 @@ impl WorkQueue {
         // A queue pair that takes from a shared queue has no slots of its own.
         let frees = (self.depth > 0).then(|| (self.freed.clone(), self.finished));
         let wc = ibv_wc { qp_num: self.qp_num, ..wc };
-        out.push(self.queue, Completion { wc, solicited, frees });
+        self.added.any = true;
+        self.added.success |= wc.status == IBV_WC_SUCCESS;
+        self.added.urgent |= solicited || wc.status != IBV_WC_SUCCESS;
+        out.push(self.queue, Completion { wc, frees });
     }
 }
