@@ -2,20 +2,13 @@
 
 #[macro_use]
 mod suite;
+#[path = "suite/table.rs"]
+mod table;
 
-use std::{collections::BTreeSet, io::Write, panic, time::Instant};
+use std::io::Write;
 
 use iwarp::Backend::{self, Rnic, Tcp};
 use iwarp_conformance::lab::{self, GUEST, Lab};
-use suite::{Lacks, Setup, Verdict};
-
-macro_rules! table {
-    ($($module:ident: $($case:ident)*;)*) => {
-        const CASES: &[(&str, fn(&Setup) -> Verdict)] = &[$($((stringify!($case), suite::$module::$case),)*)*];
-    };
-}
-
-each_case!(table);
 
 /// What cases need of both ends, of the initiator and of the responder, and siw lacks.
 const EITHER: [&str; 4] = ["atomics", "early_fpdus", "half_close", "immediate_data"];
@@ -63,18 +56,5 @@ fn run(a: Backend, b: Backend, lacking: &[&[&str]]) {
         }
         return;
     }
-    let (setup, mut lacked, mut failed) = (Setup::new(a, b, GUEST), BTreeSet::new(), Vec::new());
-    for &(name, case) in CASES {
-        let start = Instant::now();
-        match panic::catch_unwind(panic::AssertUnwindSafe(|| case(&setup))) {
-            Ok(Ok(())) => println!("{a} to {b}: passed {name} in {:.0?}", start.elapsed()),
-            Ok(Err(Lacks(capability))) => {
-                println!("{a} to {b}: skipped {name}, for want of {capability}");
-                lacked.insert(capability);
-            }
-            Err(_) => failed.push(name),
-        }
-    }
-    assert_eq!(failed, [""; 0]);
-    assert_eq!(lacked, lacking.concat().into_iter().collect());
+    table::run(a, b, GUEST, &lacking.concat());
 }

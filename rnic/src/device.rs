@@ -204,9 +204,9 @@ impl Rnic {
             },
             features: Features {
                 atomics: it.atomic_cap != IBV_ATOMIC_NONE,
-                immediate_data: driver == Driver::Irdma && !is_x722(&it),
-                reports_invalidation: matches!(driver, Driver::Cxgb4 | Driver::Irdma),
-                sends_request_once: driver == Driver::Siw,
+                immediate_data: driver == Driver::Run || driver == Driver::Irdma && !is_x722(&it),
+                reports_invalidation: matches!(driver, Driver::Cxgb4 | Driver::Irdma | Driver::Run),
+                sends_request_once: matches!(driver, Driver::Siw | Driver::Run),
             },
             errors: Mutex::default(),
             turnover: Mutex::default(),

@@ -13,6 +13,8 @@ pub enum Driver {
     Cxgb4,
     /// Intel's.
     Irdma,
+    /// The software device of `iwarp run`.
+    Run,
     /// One that this crate was not written against. It may not even speak standard MPA.
     Other,
 }
@@ -23,6 +25,7 @@ impl Driver {
             0x62_6d74 => Self::Siw,
             0x1425 => Self::Cxgb4,
             0x8086 => Self::Irdma,
+            0x02_6977 => Self::Run,
             _ => Self::Other,
         }
     }

@@ -13,7 +13,7 @@ use crate::{
 /// What every driver can send and take, beside the four bytes of revision 2.
 pub const MAX_PRIVATE_DATA: usize = PORTABLE_PRIVATE_DATA;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Terms {
     pub(crate) private_data: Bytes,
     pub(crate) responder_resources: u8,
@@ -27,7 +27,7 @@ impl Terms {
         // Other drivers give no numbers, or their own. Their cards keep to the peer's unaided.
         let peer = match (driver, kind) {
             (Driver::Siw, FrameKind::Reply) => Some((resources, depth)),
-            (Driver::Siw | Driver::Cxgb4, _) => Some((depth, resources)),
+            (Driver::Siw | Driver::Cxgb4 | Driver::Run, _) => Some((depth, resources)),
             (Driver::Irdma | Driver::Other, _) => None,
         };
         Frame {

@@ -49,6 +49,7 @@ cases! {
         a_bad_lkey_fails_in_its_turn: "Send of 8 bytes", "local catastrophic error";
         a_write_beyond_its_region: "covers only", "refused a Write";
         a_read_without_the_right: "lacks IBV_ACCESS_REMOTE_READ", "refused a Read of 8 bytes";
+        a_shared_region_cannot_be_invalidated: "not for this queue pair alone", "refused a Send";
         a_deregistered_rkey: "the region was deregistered", "refused a Read or an atomic";
         a_deregistered_receive: "deregistered while posted", "refused a Send";
         a_short_receive: "too long for its receive buffer of 4 bytes", "refused a Send";

@@ -33,7 +33,7 @@ pub struct Region {
 /// Which streams a key is valid on, and who else may change its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// Every stream of the domain. No peer can invalidate it (RFC 5040 section 8.1.1).
+    /// Every stream of the domain. No peer can invalidate it, [unless](Domain::set_unshared) there is only one.
     Domain,
     /// One stream, whose peer can invalidate it.
     Stream(StreamId),
@@ -76,6 +76,8 @@ struct Table {
     keys: Keys<Mapping>,
     /// Those of revoked keys, so that a key for each request takes no allocation.
     spare_pins: Vec<Arc<Pin>>,
+    /// The domain has only one stream.
+    unshared: bool,
 }
 
 const MAX_SPARE_PINS: usize = 64;
@@ -107,7 +109,7 @@ impl Domain {
 
     /// An empty domain, whose keys follow from `secret`.
     pub fn with_secret(secret: [u8; 16]) -> Self {
-        Self(Mutex::new(Table { keys: Keys::new(secret), spare_pins: Vec::new() }))
+        Self(Mutex::new(Table { keys: Keys::new(secret), spare_pins: Vec::new(), unshared: false }))
     }
 
     /// Gives `region` a key: `stag`, if one was issued elsewhere.
@@ -124,6 +126,12 @@ impl Domain {
         }
         let kind = Kind::Region { windows: 0 };
         self.insert(stag, Some(grant), (start, sharing, kind))
+    }
+
+    /// Says whether the domain has only one stream. Then its peer can invalidate any region that it has
+    /// a right to, since no other stream shares the key (RFC 5040 section 8.1.1).
+    pub fn set_unshared(&self, unshared: bool) {
+        self.0.lock().unshared = unshared;
     }
 
     /// Makes a window, which grants nothing until it is [bound](Self::bind).
@@ -235,10 +243,16 @@ impl Domain {
     /// nothing to wait for.
     pub(super) fn invalidate(&self, stag: Stag, stream: StreamId) -> Result<(), AccessError> {
         let mut table = self.0.lock();
-        let keys = &mut table.keys;
-        let key = keys.get_mut(stag).filter(|key| key.value.sharing.stream() == Some(stream));
-        let key = key.ok_or(AccessError::InvalidStag)?;
-        key.grant()?;
+        let Table { keys, unshared, .. } = &mut *table;
+        let key = keys.get_mut(stag).ok_or(AccessError::InvalidStag)?;
+        let is_offered = !key.grant()?.access.is_empty();
+        let allowed = match (key.value.sharing.stream(), key.value.kind) {
+            (None, Kind::Region { windows: 0 }) => *unshared && is_offered,
+            (bound_to, _) => bound_to == Some(stream),
+        };
+        if !allowed {
+            return Err(AccessError::InvalidStag);
+        }
         let region = detach(key);
         count_window(keys, region, -1);
         Ok(())
@@ -250,7 +264,7 @@ impl Domain {
         grant: Option<Grant>,
         (start, sharing, kind): (NonNull<u8>, Sharing, Kind),
     ) -> Result<Stag, KeyError> {
-        let Table { keys, spare_pins } = &mut *self.0.lock();
+        let Table { keys, spare_pins, .. } = &mut *self.0.lock();
         let mapping = Mapping { start, sharing, pin: spare_pins.pop().unwrap_or_default(), kind };
         let stag = stag.unwrap_or_else(|| keys.unused());
         keys.insert(stag, grant, mapping).map(|()| stag).map_err(|_| KeyError::Exhausted)

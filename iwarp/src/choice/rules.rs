@@ -94,7 +94,9 @@ fn any_of(known: &[(Arc<str>, DeviceKind)], config: &Config) -> Result<(), Reaso
 
 fn check_driver(name: &Arc<str>, driver: Driver, config: &Config) -> Result<(), Reason> {
     match driver {
-        Driver::Siw if !allows_software(config) => Err(Reason::Software(name.clone())),
+        Driver::Siw | Driver::Run if !allows_software(config) => {
+            Err(Reason::Software(name.clone()))
+        }
         Driver::Other if config.backend != Backend::Rnic => {
             Err(Reason::UnknownDriver(name.clone()))
         }

@@ -269,18 +269,26 @@ pub(crate) fn atomics_apply_their_masks(setup: &Setup) -> Verdict {
         swap: 0xabcd,
         swap_mask: 0x00ff,
     };
-    for (atomic, before) in [
+    let steps = [
         (Atomic::fetch_add(0xff), 0),
         (Atomic::compare_swap(1, 7), 0xff),
         (Atomic::compare_swap(0xff, 0x01ff), 0xff),
         // The low byte is a field, so its carry is dropped (RFC 7306 section 5.1.1).
         (Atomic::FetchAdd { add: 2, mask: 0x80 }, 0x01ff),
         (masked_swap, 0x0101),
-    ] {
+    ];
+    // Verbs have no masks.
+    let (count, last) =
+        if a.backend() == iwarp::Backend::Tcp { (5, 0x01cd_u64) } else { (3, 0x01ff) };
+    for &(atomic, _) in &steps[count..] {
+        let refused = a.post(Work::atomic(1, region.remote(), atomic)).unwrap_err();
+        assert!(matches!(refused.error, Error::Unsupported(_)), "{refused}");
+    }
+    for &(atomic, before) in &steps[..count] {
         a.post(Work::atomic(1, region.remote(), atomic)).unwrap();
         assert_eq!(a.done(1).result.unwrap(), Outcome::Fetched(before));
     }
-    assert_eq!(contents(&region), 0x01cd_u64.to_ne_bytes());
+    assert_eq!(contents(&region), last.to_ne_bytes());
     Ok(())
 }
 

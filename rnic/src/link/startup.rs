@@ -246,6 +246,16 @@ impl<B: Memory> RnicLink<B> {
                 startup.heed_peer();
                 return self.handle_reply(&device, io.now());
             }
+            // It reports a refused SYN so too, with none of what a Reply would have brought.
+            (RDMA_CM_EVENT_REJECTED, _)
+                if device.driver == Driver::Run && event.terms == Terms::default() =>
+            {
+                Some(
+                    self.unreachable(
+                        event.cause.unwrap_or(io::ErrorKind::ConnectionRefused.into()),
+                    ),
+                )
+            }
             (RDMA_CM_EVENT_REJECTED, _) => {
                 let reply = Frame {
                     reject: true,

@@ -56,6 +56,7 @@ pub(crate) struct Bind {
 struct Tables {
     regions: FxHashMap<u32, Region>,
     holders: Vec<Weak<dyn Holder>>,
+    queue_pairs: usize,
     /// The latest keys to be deregistered, to say so when one is used.
     deregistered: VecDeque<u32>,
 }
@@ -140,6 +141,13 @@ impl Domain {
         holders.push(holder);
     }
 
+    /// Notes that a queue pair has come or gone.
+    pub(crate) fn count_queue_pairs(&self, change: isize) {
+        let count = &mut lock(&self.tables).queue_pairs;
+        *count = count.strict_add_signed(change);
+        self.keys.set_unshared(*count == 1);
+    }
+
     pub(crate) fn allocate_window(&self) -> Result<u32> {
         self.keys.allocate_window().map(|Stag(key)| key).map_err(errno)
     }
@@ -190,9 +198,11 @@ impl Domain {
 
     /// What became of `key`, which is not valid here.
     pub(crate) fn explain_unknown(&self, key: u32) -> &'static str {
-        match lock(&self.tables).deregistered.contains(&key) {
-            true => "the region was deregistered",
-            false => "the protection domain has no such key",
+        let tables = lock(&self.tables);
+        match (tables.regions.contains_key(&key), tables.deregistered.contains(&key)) {
+            (true, _) => "a Send with Invalidate has closed the region",
+            (false, true) => "the region was deregistered",
+            (false, false) => "the protection domain has no such key",
         }
     }
 

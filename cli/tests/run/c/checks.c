@@ -102,6 +102,19 @@ CASE(a_read_without_the_right) {
 	expect(&a, 1, IBV_WC_REM_ACCESS_ERR);
 }
 
+CASE(a_shared_region_cannot_be_invalidated) {
+	connect_ends();
+	struct ibv_send_wr close = request(1, IBV_WR_SEND_WITH_INV, 0);
+	close.invalidate_rkey = ibv_reg_mr(b.pd, b.memory, 8, ALL)->rkey;
+	CHECK(!receive(&b, 2, part(&b, 0, 0)) && !receive(&b, 3, part(&b, 0, 0)) && !post(&a, close));
+	CHECK(expect(&b, 2, IBV_WC_SUCCESS).invalidated_rkey == close.invalidate_rkey);
+	CHECK(ibv_create_qp(b.pd, &(struct ibv_qp_init_attr){0, b.cq, b.cq, .qp_type = IBV_QPT_RC}));
+	close.invalidate_rkey = b.mr->rkey;
+	CHECK(!post(&a, close));
+	expect(&b, 3, IBV_WC_WR_FLUSH_ERR);
+	expect_disconnection();
+}
+
 CASE(a_deregistered_rkey) {
 	connect_ends();
 	struct ibv_sge sge = part(&a, 0, 8);

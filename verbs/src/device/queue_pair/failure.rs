@@ -60,7 +60,7 @@ impl Failure {
             (Fault::Invalidate(stag), _) => raising(
                 IBV_EVENT_QP_ACCESS_ERR,
                 format!(
-                    "the peer's Send with Invalidate: rkey {:#010x} is no window bound to this queue pair",
+                    "the peer's Send with Invalidate: rkey {:#010x} is not valid, or not for this queue pair alone",
                     stag.0
                 ),
             ),

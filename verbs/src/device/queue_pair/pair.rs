@@ -90,7 +90,9 @@ impl QueuePair {
         let next = link.state.transition(wanted, mask)?;
         match next {
             State::Reset => self.reset(&mut link)?,
-            State::Error => link.change(Link::abandon),
+            State::Error if link.state == State::Error => link.change(Link::abandon),
+            // The peer must not take this for a clean close.
+            State::Error => link.change(|link, _| link.tcp.stream_mut().abort()),
             _ => link.state = next,
         }
         record(&mut link.attributes, wanted, mask);

@@ -33,7 +33,10 @@ impl QueuePair {
         let number = registry().take_number();
         let created = Self::new(number, resources);
         match &created {
-            Ok(pair) => registry().live.insert(number, Some(pair.clone())),
+            Ok(pair) => {
+                pair.setup.domain.count_queue_pairs(1);
+                registry().live.insert(number, Some(pair.clone()))
+            }
             Err(_) => registry().live.remove(&number),
         };
         created
@@ -44,6 +47,7 @@ impl QueuePair {
         self.discard();
         let mut registry = registry();
         if registry.live.remove(&self.setup.number).is_some() {
+            self.setup.domain.count_queue_pairs(-1);
             // Looking only when the list has doubled keeps the cost of each call constant.
             if registry.destroyed.len() == registry.destroyed.capacity() {
                 registry.destroyed.retain(|pair| !is_finished(pair));
