@@ -4,6 +4,7 @@
 mod config;
 mod connection;
 mod error;
+mod reception;
 mod scratch;
 mod status;
 mod stream;
@@ -15,6 +16,7 @@ pub use connection::Connection;
 pub use error::{Error, Refusal, Refused, Wait};
 pub use iwarp_ddp as ddp;
 pub use iwarp_mpa as mpa;
+pub use reception::{ImmediateUse, Reception};
 pub use scratch::Scratch;
 pub use status::{Counters, State};
 pub use stream::{AfterReply, BatchLimits, Delivery, Rest, Stream, Taken};

@@ -114,7 +114,7 @@ pub struct Received {
     pub solicited: bool,
     /// The local STag that the message invalidated.
     pub invalidated: Option<Stag>,
-    /// The value, if the message was Immediate Data.
+    /// The value, if the message was Immediate Data or had it as a [prefix](crate::ImmediateUse).
     pub immediate: Option<u64>,
 }
 

@@ -112,6 +112,15 @@ impl Request {
         self.process.is_ancestor()
     }
 
+    /// Whether the initiator has closed its end since.
+    pub fn is_abandoned(&self) -> bool {
+        let socket = self.stream().and_then(ByteStream::socket);
+        socket.is_some_and(|socket| match socket.peek(&mut [0]) {
+            Ok(len) => len == 0,
+            Err(error) => error.kind() != ErrorKind::WouldBlock,
+        })
+    }
+
     /// Refuses the connection, and gives back the TCP stream. If `private_data` is refused, the
     /// rejection goes without it.
     pub fn reject(mut self, config: &Config, private_data: &[u8]) -> Result<Option<Reclaimed>> {

@@ -21,6 +21,7 @@ use super::{
 pub struct Accessor<'a> {
     domain: &'a Domain,
     stream: StreamId,
+    rights: Access,
     /// The key that was used last. A run of small operations looks it up once.
     last: RefCell<Option<Pinned>>,
     /// Earlier ones, whose bytes are still lent.
@@ -61,7 +62,13 @@ impl<'a> Accessor<'a> {
     #[inline]
     pub unsafe fn new(domain: &'a Domain, stream: StreamId) -> Self {
         let (last, lent, denial) = Default::default();
-        Self { domain, stream, last, lent, served: false, denial }
+        Self { domain, stream, rights: Access::all(), last, lent, served: false, denial }
+    }
+
+    /// Refuses whatever needs more than `rights`, even if its key allows it.
+    #[inline]
+    pub fn within(self, rights: Access) -> Self {
+        Self { rights, ..self }
     }
 
     /// The last access that was refused.
@@ -85,6 +92,7 @@ impl<'a> Accessor<'a> {
     ) -> Result<Source<'_>, AccessError> {
         let mut last = self.last.borrow_mut();
         let region = match &*last {
+            _ if !self.rights.contains(needs) => Err(AccessError::Rights),
             Some(pinned) if pinned.stag == stag => Ok(pinned.region),
             _ => self.domain.pin(stag, self.stream).map(|pinned| {
                 let region = pinned.region;

@@ -100,7 +100,7 @@ impl<B: Source + Sink + Default> TcpLink<B> {
     pub fn new(config: &Config, domain: Arc<Domain>) -> Self {
         let stream = Stream::new(config.protocol.clone(), domain.unused_stag());
         Self {
-            protocol: Protocol { stream, domain, id: StreamId::unique(), denial: None },
+            protocol: Protocol { stream, domain, id: StreamId::unique(), rights: Access::all(), denial: None },
             wire: None,
             dial: None,
             verdict: None,
@@ -222,6 +222,16 @@ impl<B: Source + Sink + Default> TcpLink<B> {
     /// Draws on `source`, such as a [shared queue](crate::SharedReceiveQueue::source), for receives.
     pub fn set_receive_source(&mut self, source: Box<dyn ReceiveSource<B>>) {
         self.protocol.stream.set_receive_source(source);
+    }
+
+    /// Sets the most that the peer may do, whatever its keys allow. Default: everything.
+    pub fn set_rights(&mut self, rights: Access) {
+        self.protocol.rights = rights;
+    }
+
+    /// The most that the peer may do.
+    pub fn rights(&self) -> Access {
+        self.protocol.rights
     }
 
     /// Asks for a completion when the peer has changed the memory of `stag`: see [`Stream::watch`].

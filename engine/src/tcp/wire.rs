@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 
 use iwarp_rdmap::{
     Scratch, Stream, Taken,
-    ddp::{Sink, Source},
+    ddp::{Access, Sink, Source},
 };
 
 use crate::{
@@ -24,6 +24,7 @@ pub(super) struct Protocol<B> {
     pub(super) stream: Stream<B>,
     pub(super) domain: Arc<Domain>,
     pub(super) id: StreamId,
+    pub(super) rights: Access,
     pub(super) denial: Option<Box<Denial>>,
 }
 
@@ -70,7 +71,7 @@ impl<B: Source + Sink + Default> Protocol<B> {
         io: &mut Io<'_>,
         f: impl FnOnce(&mut Stream<B>, &mut Accessor<'_>) -> T,
     ) -> T {
-        let mut memory = Self::accessor(&self.domain, self.id);
+        let mut memory = Self::accessor(&self.domain, self.id).within(self.rights);
         let value = f(&mut self.stream, &mut memory);
         io.found_work |= memory.has_served();
         if let Some(denial) = memory.denial() {

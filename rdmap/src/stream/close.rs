@@ -83,6 +83,7 @@ impl<B: Source + Sink + Default> Stream<B> {
         if !self.inbound.eof || !open || self.inbound.hold.is_some() {
             return;
         }
+        self.aside.iter_mut().for_each(|aside| aside.clear());
         if self.error.is_none() && !self.inbound.ended {
             match self.due_from_peer() {
                 Some(wait) => self.fail(Error::Cut(wait)),
@@ -109,7 +110,8 @@ impl<B: Source + Sink + Default> Stream<B> {
     }
 
     #[cold]
-    pub(super) fn deny(&mut self, Denied { fault, terminate }: Denied) {
+    pub(super) fn deny(&mut self, Denied { fault, terminate, msn }: Denied) {
+        self.responder.drop_from(msn);
         self.fail_with(fault.into(), Some(terminate));
     }
 
@@ -121,7 +123,15 @@ impl<B: Source + Sink + Default> Stream<B> {
         self.error = Some(Box::new(error));
         self.closing = true;
         self.sends.freeze();
-        self.responder = Responder::default();
+        // Messages never interleave, so no response can follow a part of a Send or a Write.
+        let answers = matches!(error, Error::Fault(_)) && !self.outbound.is_mid_work();
+        if !answers || self.aside.is_none() {
+            self.responder = Responder::default();
+        }
+        if let Some(aside) = &mut self.aside {
+            aside.clear();
+            terminate.inspect(|terminate| aside.reception.terminating(terminate));
+        }
         self.inbound.hold = None;
         self.rtr_pending &= !self.outbound.is_mid_message();
         self.outbound.opener.take_if(|_| !self.rtr_pending);

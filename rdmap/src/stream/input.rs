@@ -9,7 +9,7 @@ use super::{
     responder::{Response, check_read},
 };
 use crate::{
-    Error, Fault, Received, Scratch,
+    Error, Fault, ImmediateUse, Received, Scratch,
     wire::{Address, AtomicRequest, AtomicResponse, Opcode, Queue, ReadRequest, Terminate},
 };
 
@@ -33,7 +33,7 @@ impl<B: Source + Sink + Default> Stream<B> {
     /// Whether input is held because a Send has found no receive.
     #[inline]
     pub fn awaits_receive(&self) -> bool {
-        self.inbound.hold == Some(Hold::ReceiverNotReady)
+        self.inbound.hold == Some(Hold::ReceiverNotReady) || self.has_aside()
     }
 
     /// Takes the next bytes of the stream, split anywhere, after going on with any that are held.
@@ -50,6 +50,9 @@ impl<B: Source + Sink + Default> Stream<B> {
             // A failed connection only discards its input, which is no progress.
             self.timers.moved |= self.error.is_none();
             self.watchdog.heard |= self.error.is_none();
+        }
+        if self.has_aside() {
+            self.take_aside(memory);
         }
         let mut inbox = std::mem::take(&mut self.inbox);
         // Only the FPDU that straddles two reads is copied. The rest is used where it lies.
@@ -123,18 +126,26 @@ impl<B: Source + Sink + Default> Stream<B> {
         while let Some(fpdu) = self.inbound.deframer.peek(&input[used..], scratch)? {
             // RFC 5044 section 7.1.2 rule 4.
             self.outbound.held = false;
-            let result = self.handle_segment(fpdu.ulpdu, memory);
+            let mut result = match &self.aside {
+                Some(aside) if aside.blocks(fpdu.ulpdu) => Err(ddp::Error::NoBuffer.into()),
+                _ => self.handle_segment(fpdu.ulpdu, memory),
+            };
             if let Err(Fault::Ddp(error)) = result {
-                let first_try = self.inbound.hold.is_none();
+                let first_try = !self.awaits_receive();
                 self.counters.receiver_not_ready +=
                     u64::from(first_try && error == ddp::Error::NoBuffer);
                 if self.waits_out(error) {
-                    self.inbound.hold = Some(Hold::ReceiverNotReady);
-                    break;
+                    if !self.aside.as_mut().is_some_and(|aside| aside.push(fpdu.ulpdu)) {
+                        self.inbound.hold = Some(Hold::ReceiverNotReady);
+                        break;
+                    }
+                    result = Ok(());
                 }
             }
             (self.inbound.hold, self.inbound.opened, self.timers.moved) = (None, true, true);
-            self.timers.restart_receive();
+            if !self.has_aside() {
+                self.timers.restart_receive();
+            }
             self.counters.fpdus_received += 1;
             self.inbound.deframer.advance(fpdu.wire_len);
             used += fpdu.wire_len;
@@ -148,7 +159,27 @@ impl<B: Source + Sink + Default> Stream<B> {
         Ok(used)
     }
 
+    /// Goes on with the segments that were set aside, as far as there are receives.
+    #[cold]
+    fn take_aside(&mut self, memory: &mut impl TaggedBuffers) {
+        while let Some(segment) = self.aside.as_mut().and_then(|aside| aside.pop()) {
+            match self.handle_segment(&segment, memory) {
+                Ok(()) => self.timers.restart_receive(),
+                Err(Fault::Ddp(error)) if self.waits_out(error) => {
+                    return self.aside.as_mut().expect("it was just used").restore(segment);
+                }
+                Err(fault) => self.fail_with(fault.into(), Some(quoting(fault, &segment))),
+            }
+        }
+        self.aside.iter_mut().for_each(|aside| aside.clear());
+    }
+
     #[inline]
+    pub(super) fn has_aside(&self) -> bool {
+        self.aside.as_ref().is_some_and(|aside| !aside.is_empty())
+    }
+
+    #[inline(always)]
     fn handle_segment(
         &mut self,
         segment: &[u8],
@@ -233,10 +264,26 @@ impl<B: Source + Sink + Default> Stream<B> {
         {
             return Ok(self.receives.skip(position)?);
         }
+        if let (Some(aside), true, Ok(data)) =
+            (&mut self.aside, last && opcode.is_immediate(), payload.try_into())
+        {
+            let data = u64::from_be_bytes(data);
+            match aside.reception.classify(data) {
+                ImmediateUse::Message => {}
+                ImmediateUse::Notice => return Ok(self.receives.skip(position)?),
+                ImmediateUse::Prefix => {
+                    self.receives.place(opcode, position, last, payload)?;
+                    aside.prefix = Some(data);
+                    return Ok(());
+                }
+            }
+        }
         let Some(len) = self.receives.place(opcode, position, last, payload)? else {
             return Ok(());
         };
-        let mut received = Received { len, solicited: opcode.solicits(), ..Received::default() };
+        let immediate = self.aside.as_mut().and_then(|aside| aside.prefix.take());
+        let mut received =
+            Received { len, solicited: opcode.solicits(), immediate, invalidated: None };
         if opcode.is_immediate() {
             received.immediate = Some(self.receives.immediate(len).ok_or(Fault::Length(opcode))?);
             received.len = 0;

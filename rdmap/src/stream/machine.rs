@@ -1,11 +1,12 @@
 //! A stream's state, and the work that is posted to it.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use iwarp_ddp::{AccessError, Sink, Source, Stag};
 use iwarp_mpa::{Frame, Negotiated, Revision};
 
 use super::{
+    aside::Aside,
     inbound::Inbound,
     outbound::Outbound,
     receive_queue::ReceiveQueue,
@@ -15,7 +16,7 @@ use super::{
     watches::Watches,
 };
 use crate::{
-    Completion, Config, Counters, Error, Kind, Operation, Outcome, ReceiveSource, Refusal, Refused,
+    Completion, Config, Counters, Error, Kind, Operation, Outcome, ReceiveSource, Reception, Refusal, Refused,
     State, Work, scratch::Spool, wire::Address,
 };
 
@@ -54,6 +55,7 @@ pub struct Stream<B> {
 
     pub(super) inbox: Spool,
     pub(super) inbound: Inbound,
+    pub(super) aside: Option<Box<Aside>>,
     pub(super) outbound: Outbound,
     /// Whole FPDUs, or the end of one, that TCP has not yet taken.
     pub(super) backlog: Spool,
@@ -114,6 +116,7 @@ impl<B: Source + Sink + Default> Stream<B> {
             closing: false,
             inbox: Spool::default(),
             inbound: Inbound::new(first_msn),
+            aside: None,
             outbound: Outbound::new(first_msn, sink),
             backlog: Spool::default(),
             sends: SendQueue::new(),
@@ -159,6 +162,11 @@ impl<B: Source + Sink + Default> Stream<B> {
     /// Draws on `source` whenever a message finds no receive of this connection's own.
     pub fn set_receive_source(&mut self, source: Box<dyn ReceiveSource<B>>) {
         self.receives.source = Some(source);
+    }
+
+    /// Gives the ULP a say in how messages are taken. It must come before startup.
+    pub fn set_reception(&mut self, reception: Arc<dyn Reception>) {
+        self.aside = Some(Box::new(Aside::new(reception)));
     }
 
     /// Asks for a completion when a Write or an atomic has changed the buffer of `stag`: at once, if one
@@ -275,6 +283,11 @@ impl<B: Source + Sink + Default> Stream<B> {
     /// The settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// The settings, until startup has begun.
+    pub fn config_mut(&mut self) -> Option<&mut Config> {
+        (self.phase == Phase::Idle).then_some(&mut self.config)
     }
 
     /// Whether an FPDU has come from the peer.

@@ -1,6 +1,7 @@
 //! One end of an RDMAP stream. `machine` holds its state, out of the parts in `inbound`, `outbound`,
 //! the queues and the rest. The other modules each add the methods for one job.
 
+mod aside;
 mod close;
 mod deadlines;
 mod delivery;

@@ -104,6 +104,10 @@ impl Outbound {
         self.current.is_some()
     }
 
+    pub(super) fn is_mid_work(&self) -> bool {
+        matches!(self.current, Some((Turn::Work, _)))
+    }
+
     #[inline]
     fn untagged(&mut self, queue: Queue, ulp_data: u32) -> Target {
         let msn = self.msns[queue as usize];

@@ -54,7 +54,7 @@ impl<B: Sink> ReceiveQueue<B> {
         self.delivered.shrink_to(room);
     }
 
-    /// Takes a Send RTR, which uses up an MSN and no receive (RFC 6581 section 9.2).
+    /// Takes a message that uses up an MSN and no receive, as a Send RTR does (RFC 6581 section 9.2).
     pub(super) fn skip(&mut self, position: (u32, u32)) -> Result<(), ddp::Error> {
         self.queue.place(Some(&mut [][..]), position, true, &[]).map(drop)
     }

@@ -35,6 +35,7 @@ pub(super) enum Response {
 pub(super) struct Denied {
     pub(super) fault: Fault,
     pub(super) terminate: Terminate,
+    pub(super) msn: u32,
 }
 
 impl Responder {
@@ -53,6 +54,15 @@ impl Responder {
             _ => usize::from(ird).next_power_of_two(),
         };
         if self.queue.len() < room { Ok(()) } else { Err(Fault::Ird(ird)) }
+    }
+
+    /// Forgets the request with this MSN, and those behind it.
+    pub(super) fn drop_from(&mut self, denied: u32) {
+        let position = self.queue.iter().position(|response| match *response {
+            Response::Read { msn, .. } | Response::Deferred { msn, .. } => msn == denied,
+            Response::Atomic(_) => false,
+        });
+        self.queue.truncate(position.unwrap_or(0));
     }
 
     /// Runs the atomics that no unanswered Read precedes.
@@ -94,7 +104,7 @@ impl Denied {
             read_request: read,
             ..Terminate::new(fault.code())
         };
-        Box::new(Self { fault, terminate })
+        Box::new(Self { fault, terminate, msn })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Handing batches of FPDUs to TCP.
 
-use std::io::IoSlice;
+use std::{collections::VecDeque, io::IoSlice};
 
 use iwarp_ddp::{Sink, Source, TaggedBuffers};
 use iwarp_mpa::Batch;
@@ -106,7 +106,10 @@ impl<B: Source + Sink + Default> Stream<B> {
             frame.emit(&mut scratch.batch);
         }
         let (may_frame, parting) = (self.may_frame(), self.is_parting());
-        let terminate = self.outbound.terminate.take_if(|_| !parting);
+        // Only a stream with a `Reception` has both a Terminate and responses to send.
+        let answering = self.outbound.terminate.is_some() && !self.responder.is_empty();
+        let no_work = VecDeque::new();
+        let terminate = self.outbound.terminate.take_if(|_| !parting && !answering);
         let terminate = terminate.filter(|_| !self.outbound.abandoned);
         let (mut filled, mut written) = (Ok(Rest::Nothing), 0);
         let startup_len = scratch.batch.len();
@@ -123,8 +126,9 @@ impl<B: Source + Sink + Default> Stream<B> {
                 filler.terminate(&terminate);
             } else if parting && let Some(rtr) = filler.out.opener.take() {
                 filler.opener(rtr, &mut self.sends.progress);
-            } else if may_frame {
-                let sends = (&self.sends.entries, &mut self.sends.progress);
+            } else if may_frame || answering {
+                let work = if answering { &no_work } else { &self.sends.entries };
+                let sends = (work, &mut self.sends.progress);
                 filled = filler.fill(sends, (&mut self.responder, &*memory), ord);
             }
             if let len @ 1.. = batch.len() {
