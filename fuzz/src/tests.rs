@@ -32,6 +32,7 @@ suites! {
     domain: 300 of 1000 bytes,
     capture: 300 of 300 bytes,
     port_mapper: 2000 of 80 bytes,
+    infiniband: 1500 of 200 bytes,
     channel: 500 of 600 bytes,
 }
 

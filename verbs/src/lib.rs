@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 pub mod datagram;
+pub mod infiniband;
 pub mod variables;
 
 mod abi;

@@ -43,7 +43,7 @@ cases! {
     }
     checks {
         objects_in_use_stay;
-        states_and_arguments_are_checked: "only through rdma_cm";
+        states_and_arguments_are_checked;
         a_full_queue_refuses;
         a_completion_queue_overruns: "overran";
         a_bad_lkey_fails_in_its_turn: "Send of 8 bytes", "local catastrophic error";

@@ -100,7 +100,13 @@ impl<B: Source + Sink + Default> TcpLink<B> {
     pub fn new(config: &Config, domain: Arc<Domain>) -> Self {
         let stream = Stream::new(config.protocol.clone(), domain.unused_stag());
         Self {
-            protocol: Protocol { stream, domain, id: StreamId::unique(), rights: Access::all(), denial: None },
+            protocol: Protocol {
+                stream,
+                domain,
+                id: StreamId::unique(),
+                rights: Access::all(),
+                denial: None,
+            },
             wire: None,
             dial: None,
             verdict: None,

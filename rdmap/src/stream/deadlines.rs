@@ -22,7 +22,8 @@ impl<B: Source + Sink + Default> Stream<B> {
     /// from `now`, which is called only then. No wait is longer than an hour.
     #[inline]
     pub fn poll_timeout(&mut self, now: impl Fn() -> Instant) -> Option<Instant> {
-        if self.inbound.opened && !self.closing && self.inbound.hold.is_none() && !self.has_aside() {
+        if self.inbound.opened && !self.closing && self.inbound.hold.is_none() && !self.has_aside()
+        {
             match self.timers.deadlines {
                 [None, None, None, None, due] if due.is_some() == self.awaits_delivery() => {
                     return due;
@@ -84,6 +85,14 @@ impl<B: Source + Sink + Default> Stream<B> {
         }
     }
 
+    /// How long a message may wait for a receive, or `None` for ever.
+    pub fn receive_patience(&self) -> Option<Duration> {
+        match &self.aside {
+            Some(aside) => aside.reception.patience(),
+            None => Some(self.config.receive_timeout),
+        }
+    }
+
     /// Whether input pauses for `error` rather than failing.
     pub(super) fn waits_out(&self, error: ddp::Error) -> bool {
         error == ddp::Error::NoBuffer && !self.config.receive_timeout.is_zero()
@@ -123,11 +132,7 @@ impl<B: Source + Sink + Default> Stream<B> {
                     || self.role == Role::Responder && silent && owed;
                 waiting.then_some(config.startup_timeout)
             }
-            Timer::Receive if !self.awaits_receive() => None,
-            Timer::Receive => match &self.aside {
-                Some(aside) => aside.reception.patience(),
-                None => Some(config.receive_timeout),
-            },
+            Timer::Receive => self.awaits_receive().then(|| self.receive_patience()).flatten(),
             Timer::Close => (open && self.closing).then(|| self.patience(config.close_timeout)),
             Timer::Delivery => self.delivery_interval(),
             Timer::Nudge => {

@@ -16,8 +16,8 @@ use super::{
     watches::Watches,
 };
 use crate::{
-    Completion, Config, Counters, Error, Kind, Operation, Outcome, ReceiveSource, Reception, Refusal, Refused,
-    State, Work, scratch::Spool, wire::Address,
+    Completion, Config, Counters, Error, Kind, Operation, Outcome, ReceiveSource, Reception,
+    Refusal, Refused, State, Work, scratch::Spool, wire::Address,
 };
 
 /// One end of an iWARP connection: MPA, DDP and RDMAP over a byte stream that the caller carries.

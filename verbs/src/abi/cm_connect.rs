@@ -178,13 +178,14 @@ unsafe fn prepare(
              private_data_len,
              responder_resources,
              initiator_depth,
+             rnr_retry_count,
              ..
          }| {
             // SAFETY: the caller says so.
             let private_data = unsafe { array(private_data.cast(), private_data_len) }
                 .unwrap_or_default()
                 .to_vec();
-            Parameters { private_data, responder_resources, initiator_depth }
+            Parameters { private_data, responder_resources, initiator_depth, rnr_retry_count }
         },
     );
     // SAFETY: it is null, or the id's own.

@@ -99,8 +99,14 @@ fn deliver(subject: Arc<Subject>, event: cm::Event) -> Option<*mut rdma_cm_event
             }
         }
     }
-    let Parameters { mut private_data, responder_resources, initiator_depth } = parameters;
-    let mut conn = rdma_conn_param { responder_resources, initiator_depth, ..Default::default() };
+    let Parameters { mut private_data, responder_resources, initiator_depth, rnr_retry_count } =
+        parameters;
+    let mut conn = rdma_conn_param {
+        responder_resources,
+        initiator_depth,
+        rnr_retry_count,
+        ..Default::default()
+    };
     if !private_data.is_empty() {
         conn.private_data_len = private_data.len() as u8;
         private_data.resize(PADDED_LEN, 0);

@@ -15,6 +15,7 @@ use super::{
     objects::{CmId, CompChannel, Pd, Srq},
     queue_pair, receive_queue,
 };
+use crate::device::queue_pair::Reach;
 use crate::device::{
     attributes::{PORT, ensure, support},
     completion_queue::Overrun,
@@ -44,7 +45,7 @@ pub(super) unsafe fn create_qp(id: Arg<'_, CmId>, wanted: &mut ibv_qp_init_attr_
             ((&mut c.send_cq, &mut c.send_cq_channel), (&mut c.recv_cq, &mut c.recv_cq_channel));
         supply_cq(id, &mut filled.send_cq, filled.cap.max_send_wr, send)
             .and_then(|()| supply_cq(id, &mut filled.recv_cq, receives, receive))
-            .and_then(|()| queue_pair::create(&mut filled))
+            .and_then(|()| queue_pair::create(&mut filled, Reach::Id))
     };
     let result = created.and_then(|qp| {
         let (attributes, mask) = attributes_for(IBV_QPS_INIT)?;

@@ -103,10 +103,12 @@ impl<'a, T: Object> Arg<'a, T> {
 
     /// Fails with `EBUSY` if another object uses this one, and otherwise [releases](Self::release) it.
     pub(super) fn destroy(self, finish: impl FnOnce(&Handle<T>) -> Result<()>) -> Result<()> {
-        match self.share().map(|ours| Arc::strong_count(&ours)) {
-            Ok(3..) => Err(Errno::EBUSY),
-            _ => self.release(finish),
-        }
+        if self.users() > 0 { Err(Errno::EBUSY) } else { self.release(finish) }
+    }
+
+    /// How many other objects use this one.
+    pub(super) fn users(self) -> usize {
+        self.share().map_or(0, |ours| Arc::strong_count(&ours).saturating_sub(2))
     }
 
     /// Takes the program's reference back, if `finish` succeeds. A forked child that tidies up what it

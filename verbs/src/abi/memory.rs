@@ -30,7 +30,10 @@ extern "C" fn iwarp_ibv_alloc_pd(context: Arg<'_, Context>) -> *mut ibv_pd {
 
 #[unsafe(no_mangle)]
 extern "C" fn iwarp_ibv_dealloc_pd(pd: Arg<'_, Pd>) -> Code {
-    call(|| pd.destroy(|_| Ok(())))
+    call(|| match pd.get().ok().and_then(|pd| pd.domain.forgotten_credits()) {
+        Some(key) if pd.users() == 1 => pd.release(|pd| pd.domain.deregister(key)),
+        _ => pd.destroy(|_| Ok(())),
+    })
 }
 
 #[unsafe(no_mangle)]

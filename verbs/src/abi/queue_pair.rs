@@ -17,7 +17,7 @@ use super::{
 use crate::device::{
     async_events::AsyncEvents,
     attributes::{ensure, support},
-    queue_pair::{Resources, Service},
+    queue_pair::{Reach, Resources, Service},
 };
 
 /// Writes the capacities that it got back to `wanted`.
@@ -25,7 +25,10 @@ use crate::device::{
 /// # Safety
 ///
 /// The pointers in `wanted` must be the program's.
-pub(super) unsafe fn create(wanted: &mut ibv_qp_init_attr_ex) -> Result<Arc<Handle<Qp>>> {
+pub(super) unsafe fn create(
+    wanted: &mut ibv_qp_init_attr_ex,
+    reach: Reach,
+) -> Result<Arc<Handle<Qp>>> {
     let ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, qp_type, pd, comp_mask, .. } =
         *wanted;
     let known =
@@ -43,6 +46,7 @@ pub(super) unsafe fn create(wanted: &mut ibv_qp_init_attr_ex) -> Result<Arc<Hand
     ensure(cqs.iter().all(|cq| cq.queue.async_events.go_to(&domain.context.events)))?;
     let pair = Service::create(
         qp_type,
+        reach,
         Resources {
             domain: domain.domain.clone(),
             send_cq: cqs[0].queue.clone(),
@@ -102,7 +106,7 @@ unsafe extern "C" fn iwarp_ibv_create_qp(
     call(|| {
         let wanted = given(wanted)?;
         // SAFETY: they are the program's pointers.
-        let qp = unsafe { create(&mut extend(wanted, pd)) }?;
+        let qp = unsafe { create(&mut extend(wanted, pd), Reach::Number) }?;
         wanted.cap = qp.pair.setup().cap;
         Ok(qp.give())
     })
@@ -113,7 +117,7 @@ pub(super) unsafe extern "C" fn create_qp_ex(
     wanted: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     // SAFETY: the header passes the program's pointers on.
-    call(|| unsafe { create(given(wanted.as_mut())?) }.map(Handle::give))
+    call(|| unsafe { create(given(wanted.as_mut())?, Reach::Number) }.map(Handle::give))
 }
 
 #[unsafe(no_mangle)]

@@ -23,6 +23,8 @@ use crate::{
         queue_pair::{Milestone, Observer},
     },
     events::{EventQueue, Subject, lock},
+    infiniband::{receiver::FOR_EVER, wire::Hello},
+    settings::{DeviceType, Settings},
 };
 
 pub(crate) type Channel = EventQueue<Event>;
@@ -42,6 +44,7 @@ pub(crate) struct Parameters {
     pub(crate) private_data: Vec<u8>,
     pub(crate) responder_resources: u8,
     pub(crate) initiator_depth: u8,
+    pub(crate) rnr_retry_count: u8,
 }
 
 /// Where one id's events go.
@@ -91,19 +94,27 @@ impl Parameters {
         private_data: Vec::new(),
         responder_resources: MAX_READS,
         initiator_depth: MAX_READS,
+        rnr_retry_count: FOR_EVER,
     };
 
     /// The peer's private data, and the limits that match those of its `frame`.
     pub(super) fn answering(frame: &Frame) -> Self {
-        let (ird, ord) =
-            frame.enhanced.map_or((NO_NEGOTIATION, NO_NEGOTIATION), |it| (it.ird, it.ord));
+        let is_roce = Settings::get().is_ok_and(|it| it.device_type == DeviceType::Roce);
+        let (ird, ord, private_data) = match (Hello::parse(&frame.private_data), frame.enhanced) {
+            (Ok((Hello::Cm { responder_resources, initiator_depth }, rest)), _) if is_roce => {
+                (responder_resources.into(), initiator_depth.into(), rest)
+            }
+            (_, Some(enhanced)) => (enhanced.ird, enhanced.ord, &frame.private_data[..]),
+            (_, None) => (NO_NEGOTIATION, NO_NEGOTIATION, &frame.private_data[..]),
+        };
         let within_limits = |depth: u16| depth.min(MAX_READS.into()) as u8;
         // `rdma_conn_param` has 8 bits for the length.
-        let len = frame.private_data.len().min(u8::MAX.into());
+        let len = private_data.len().min(u8::MAX.into());
         Self {
-            private_data: frame.private_data[..len].to_vec(),
+            private_data: private_data[..len].to_vec(),
             responder_resources: within_limits(ord),
             initiator_depth: within_limits(ird),
+            rnr_retry_count: FOR_EVER,
         }
     }
 }

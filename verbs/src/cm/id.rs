@@ -290,6 +290,7 @@ impl Id {
             ird: limit(wanted.responder_resources, most.responder_resources)?,
             ord: limit(wanted.initiator_depth, most.initiator_depth)?,
             ack_timeout: lock(&self.options).ack_timeout,
+            rnr_retry: wanted.rnr_retry_count,
             observer: self.mailbox.clone(),
         })
     }

@@ -8,7 +8,7 @@ use std::{
     task::{Wake, Waker},
 };
 
-use iwarp_engine::{Error, Listener, Shard, Signal, WaiterId, port_mapper::Answerer};
+use iwarp_engine::{Error, Listener, Request, Shard, Signal, WaiterId, port_mapper::Answerer};
 use iwarp_verbs_sys::RDMA_CM_EVENT_CONNECT_REQUEST;
 use nix::{Result, errno::Errno};
 use socket2::Socket;
@@ -17,7 +17,13 @@ use super::{
     address::errno,
     event::{Event, Mailbox, Parameters},
 };
-use crate::{events::lock, settings::Settings};
+use crate::{
+    device::queue_pair::listening,
+    events::lock,
+    infiniband::wire::{Hello, HelloError},
+    report::say,
+    settings::{DeviceType, Settings},
+};
 
 /// Listens until it is dropped.
 pub(super) struct Listening(
@@ -40,8 +46,11 @@ struct State {
 
 impl Listening {
     pub(super) fn start(sockets: Vec<Socket>, mailbox: Arc<Mailbox>) -> Result<Self> {
-        let (shard, config) =
-            (Shard::shared().map_err(|it| errno(&it))?, Settings::get()?.config());
+        let (shard, settings) = (Shard::shared().map_err(|it| errno(&it))?, Settings::get()?);
+        let config = match settings.device_type {
+            DeviceType::Iwarp => settings.config(),
+            DeviceType::Roce => listening(settings.config()),
+        };
         let on_request = Arc::new(Signal::default());
         let listen = |socket| match Listener::adopt(&shard, socket, &config, on_request.clone()) {
             Ok(listener) => Ok(listener),
@@ -73,7 +82,8 @@ impl Wake for Shared {
         self.on_request.register(self.waiter, &Waker::from(self.clone()));
         // Each family has its turn.
         state.listeners.rotate_left(1);
-        if let Some(request) = state.listeners.iter().find_map(Listener::pop) {
+        let mut requests = std::iter::from_fn(|| state.listeners.iter().find_map(Listener::pop));
+        if let Some(request) = requests.find_map(screen) {
             state.offered = true;
             let (parameters, request) = (Parameters::answering(request.frame()), Some(request));
             self.mailbox.post(Event {
@@ -83,6 +93,21 @@ impl Wake for Shared {
             });
         }
     }
+}
+
+/// Gives `request` back, unless this end keeps InfiniBand's promises and its sender would not.
+fn screen(request: Request) -> Option<Request> {
+    let settings = Settings::get().ok()?;
+    let why = match Hello::parse(&request.frame().private_data) {
+        _ if settings.device_type == DeviceType::Iwarp => return Some(request),
+        Ok((Hello::Cm { .. }, _)) => return Some(request),
+        Ok(_) => HelloError::Foreign,
+        Err(why) => why,
+    };
+    say(format_args!("refused a connection from {}: {why}", request.peer_addr()));
+    let hello = Hello::Cm { responder_resources: 0, initiator_depth: 0 }.emit(&[]);
+    _ = request.reject(&listening(settings.config()), &hello);
+    None
 }
 
 impl Drop for Listening {

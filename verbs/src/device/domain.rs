@@ -57,6 +57,7 @@ struct Tables {
     regions: FxHashMap<u32, Region>,
     holders: Vec<Weak<dyn Holder>>,
     queue_pairs: usize,
+    paths: usize,
     /// The latest keys to be deregistered, to say so when one is used.
     deregistered: VecDeque<u32>,
 }
@@ -146,6 +147,19 @@ impl Domain {
         let count = &mut lock(&self.tables).queue_pairs;
         *count = count.strict_add_signed(change);
         self.keys.set_unshared(*count == 1);
+    }
+
+    /// Notes that `ibv_modify_qp` has given one of its queue pairs a peer on an iWARP device.
+    pub(crate) fn count_path(&self) {
+        lock(&self.tables).paths += 1;
+    }
+
+    /// The key of the region that perftest forgets, if that is the only one left. On iWARP it registers
+    /// 8 bytes of credits for each queue pair, and deregisters them only if it used rdma_cm.
+    pub(crate) fn forgotten_credits(&self) -> Option<u32> {
+        let Tables { regions, paths, .. } = &*lock(&self.tables);
+        let region = regions.values().next().filter(|_| regions.len() == 1 && *paths > 0)?;
+        (region.grant.len == 8 * paths).then_some(region.key)
     }
 
     pub(crate) fn allocate_window(&self) -> Result<u32> {
@@ -254,11 +268,17 @@ fn refusal(ibv_sge { addr, length, lkey }: &ibv_sge, why: &str) -> String {
 }
 
 fn grant(address: u64, len: usize, flags: c_uint) -> Grant {
+    let base = if flags & IBV_ACCESS_ZERO_BASED == 0 { address } else { 0 };
+    Grant { base, len, access: remote_rights(flags) }
+}
+
+/// What `ibv_access_flags` allow a peer.
+pub(crate) fn remote_rights(flags: c_uint) -> Access {
     let mut access = Access::empty();
     access.set(Access::READ, flags & IBV_ACCESS_REMOTE_READ != 0);
     access.set(Access::WRITE, flags & IBV_ACCESS_REMOTE_WRITE != 0);
     access.set(Access::ATOMIC, flags & IBV_ACCESS_REMOTE_ATOMIC != 0);
-    Grant { base: if flags & IBV_ACCESS_ZERO_BASED == 0 { address } else { 0 }, len, access }
+    access
 }
 
 /// Does what pinning would: finds memory that is not there or not writable now, and not in a copy.

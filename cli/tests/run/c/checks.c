@@ -27,7 +27,7 @@ CASE(states_and_arguments_are_checked) {
 	int local = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
 	int path = IBV_QP_AV | IBV_QP_DEST_QPN | IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 	CHECK(state_of(a.qp) == IBV_QPS_INIT && send_bytes(&a, 1, 8) == EINVAL && move(a.qp, IBV_QPS_RTS, 0) == EINVAL);
-	CHECK(move(a.qp, IBV_QPS_RTR, path) == EOPNOTSUPP);
+	CHECK(move(a.qp, IBV_QPS_RTR, path & ~IBV_QP_DEST_QPN) == EINVAL);
 	CHECK(!receive(&a, 2, part(&a, 0, 8)) && !move(a.qp, IBV_QPS_ERR, 0) && !send_bytes(&a, 3, 8));
 	expect(&a, 2, IBV_WC_WR_FLUSH_ERR);
 	expect(&a, 3, IBV_WC_WR_FLUSH_ERR);

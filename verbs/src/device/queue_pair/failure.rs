@@ -26,28 +26,32 @@ pub(super) struct Failure {
 
 impl Failure {
     /// That of `tcp`, unless it is no news: the program asked for it, or the peer's program said no.
-    pub(super) fn of(tcp: &mut TcpLink<Buffer>, domain: &Domain) -> Option<Self> {
+    /// `suspect` is the kind of the work that would get the blame.
+    pub(super) fn of(
+        tcp: &mut TcpLink<Buffer>,
+        domain: &Domain,
+        suspect: Option<Kind>,
+    ) -> Option<Self> {
         let error = tcp.error()?.clone();
-        let fatal =
-            |cause, send| Self { cause, send, receive: None, event: Some(IBV_EVENT_QP_FATAL) };
-        let lost = Some(IBV_WC_RETRY_EXC_ERR);
         Some(match (&error, tcp.stream().error().copied()?) {
             (_, rdmap::Error::Aborted | rdmap::Error::Rejected) => return None,
             (_, rdmap::Error::Fault(fault)) => Self::of_fault(fault, tcp, domain),
-            (_, rdmap::Error::Terminated(terminate)) => {
-                let oldest =
-                    tcp.stream_mut().unfinished_sends().next().map(|it| it.operation.kind());
-                Self::of_terminate(&terminate, oldest)
-            }
+            (_, rdmap::Error::Terminated(terminate)) => Self::of_terminate(&terminate, suspect),
             (_, rdmap::Error::Refused(reason)) => {
-                fatal(refusal(reason), Some(IBV_WC_LOC_QP_OP_ERR))
+                Self { send: Some(IBV_WC_LOC_QP_OP_ERR), ..Self::lost(refusal(reason)) }
             }
-            (_, rdmap::Error::TimedOut(Wait::FirstFpdu)) => fatal(SILENT_INITIATOR.into(), lost),
+            (_, rdmap::Error::TimedOut(Wait::FirstFpdu)) => Self::lost(SILENT_INITIATOR.into()),
             (Error::Dropped { .. }, _) => {
-                fatal(format!("{error}: if it speaks only revision 1, use --mpa-rev 1"), lost)
+                Self::lost(format!("{error}: if it speaks only revision 1, use --mpa-rev 1"))
             }
-            _ => fatal(error.to_string(), lost),
+            _ => Self::lost(error.to_string()),
         })
+    }
+
+    /// The peer is out of reach.
+    pub(super) fn lost(cause: String) -> Self {
+        let (send, event) = (Some(IBV_WC_RETRY_EXC_ERR), Some(IBV_EVENT_QP_FATAL));
+        Self { cause, send, receive: None, event }
     }
 
     /// The peer sent what this end could not take.
@@ -55,7 +59,7 @@ impl Failure {
         let raising = |event, cause| Self { cause, event: Some(event), ..Self::default() };
         match (fault, tcp.denial()) {
             (Fault::Ddp(ddp::Error::Tagged(_)) | Fault::Protection(..), Some(denial)) => {
-                raising(IBV_EVENT_QP_ACCESS_ERR, explain_denial(denial, domain))
+                raising(IBV_EVENT_QP_ACCESS_ERR, explain_denial(denial, tcp.rights(), domain))
             }
             (Fault::Invalidate(stag), _) => raising(
                 IBV_EVENT_QP_ACCESS_ERR,
@@ -65,7 +69,7 @@ impl Failure {
                 ),
             ),
             (Fault::Ddp(ddp::Error::NoBuffer), _) => {
-                let waited = tcp.stream().config().receive_timeout.as_secs_f32();
+                let waited = tcp.stream().receive_patience().unwrap_or_default().as_secs_f32();
                 let cause =
                     format!("the peer sent a message, and no receive was posted for {waited} s");
                 raising(IBV_EVENT_QP_REQ_ERR, cause)
@@ -87,9 +91,9 @@ impl Failure {
         }
     }
 
-    /// The peer could not take what this end sent. A Send or Write has usually completed by now, so the
-    /// `oldest` unfinished work is blamed only if it is of the kind that the Terminate quotes.
-    fn of_terminate(terminate: &Terminate, oldest: Option<Kind>) -> Self {
+    /// The peer could not take what this end sent. A Send or Write may have completed by now, so the
+    /// `suspect` is blamed only if it is of the kind that the Terminate quotes.
+    pub(super) fn of_terminate(terminate: &Terminate, suspect: Option<Kind>) -> Self {
         let TerminateCode { layer, error_type, code } = terminate.code;
         let header = terminate.ddp_header.and_then(|bytes| Some(Header::parse(&bytes).ok()?.0));
         let (what, kinds): (_, &[_]) = match (terminate.read_request, header.map(|it| it.target)) {
@@ -118,7 +122,7 @@ impl Failure {
             }
             _ => (IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL, refused),
         };
-        let send = oldest.filter(|kind| kinds.contains(kind)).map(|_| status);
+        let send = suspect.filter(|kind| kinds.contains(kind)).map(|_| status);
         Self { cause, send, receive: None, event: Some(event) }
     }
 }
@@ -136,13 +140,20 @@ pub(super) fn refusal(reason: Refusal) -> String {
 const SILENT_INITIATOR: &str = "the initiator has sent nothing, and RFC 5044 section 7.1.2 forbids a \
     responder to send first. To send first to a peer that offers no RTR, such as siw, use --policy early";
 
-fn explain_denial(Denial { stag, offset, len, needs, error }: Denial, domain: &Domain) -> String {
+fn explain_denial(
+    Denial { stag, offset, len, needs, error }: Denial,
+    rights: Access,
+    domain: &Domain,
+) -> String {
     let (operation, right) = match needs {
         Access::READ => ("Read", "READ"),
         Access::WRITE => ("Write", "WRITE"),
         _ => ("atomic", "ATOMIC"),
     };
     let why = match (error, domain.keys.describe(stag)) {
+        _ if !rights.contains(needs) => {
+            format!(": qp_access_flags lacks IBV_ACCESS_REMOTE_{right}")
+        }
         (AccessError::Rights, _) => format!(" lacks IBV_ACCESS_REMOTE_{right}"),
         (AccessError::InvalidStag, Some(_)) => " is bound to another queue pair".into(),
         (_, Some(region)) => coverage(region.grant),

@@ -9,12 +9,13 @@ use std::{
     time::Instant,
 };
 
-use iwarp_engine::{self as engine, Error, Events, Queue, Status, TcpLink, Transmit};
+use iwarp_engine::{self as engine, Error, Events, Queue, Request, Status, TcpLink, Transmit};
 use iwarp_rdmap::{self as rdmap, Kind, Refusal, Work, mpa::Frame};
 use iwarp_verbs_sys::*;
 
 use super::{
     failure::{Failure, refusal},
+    promises::{Promises, Stage},
     state::State,
     work_queue::WorkQueue,
 };
@@ -26,7 +27,9 @@ use crate::{
         domain::{Bind, Domain, KeyCache},
         receive_queue::SharedReceiveQueue,
     },
+    infiniband::{sender::Sender, waiting::Waiting},
     report::say,
+    settings::{DeviceType, Settings},
     stats::{Stats, Tally},
 };
 
@@ -44,9 +47,12 @@ pub(super) struct Link {
     pub(super) observer: Option<Arc<dyn Observer>>,
     /// The program has destroyed or reset the queue pair, and hears no more of it.
     pub(super) discarded: bool,
+    pub(super) promises: Option<Box<Promises>>,
+    /// Connections from queue pairs that the program has not named.
+    pub(super) waiting: Waiting<Request>,
     /// The state of the connection as it was last acted on, and whether it was ever up.
     seen: rdmap::State,
-    connected: bool,
+    pub(super) connected: bool,
     tally: Tally,
 }
 
@@ -98,10 +104,15 @@ pub(super) enum Local {
 pub(super) type Cx<'a> = engine::Context<'a, Completion, Buffer>;
 
 impl Link {
-    pub(super) fn new(setup: Arc<Setup>, config: &engine::Config) -> Self {
+    pub(super) fn new(setup: Arc<Setup>, settings: &Settings) -> Self {
         let Setup { number, cap, domain, .. } = &*setup;
+        let mut tcp = TcpLink::new(&settings.config(), domain.keys.clone());
         Self {
-            tcp: TcpLink::new(config, domain.keys.clone()),
+            promises: (settings.device_type == DeviceType::Roce)
+                .then(|| Promises::new(&mut tcp))
+                .flatten(),
+            waiting: Waiting::default(),
+            tcp,
             state: State::Reset,
             sends: WorkQueue::new(Queue::Send, *number, cap.max_send_wr),
             receives: WorkQueue::new(Queue::Receive, *number, cap.max_recv_wr),
@@ -129,11 +140,13 @@ impl Link {
     /// Closes the connection once the work that is posted is done. Later work is flushed.
     pub(super) fn disconnect(&mut self) {
         self.state = State::Error;
+        self.ask(Sender::confirm_all);
         self.held.push_back(Held::Disconnect);
     }
 
     /// Sends what can leave at once, and flushes the rest. The peer sees an ordinary close.
     pub(super) fn abandon(&mut self, cx: &mut Cx<'_>) {
+        self.say_goodbye();
         self.tcp.transmit(Transmit::Everything, &mut cx.io);
         engine::Link::settle(self, cx);
         self.state = State::Error;
@@ -160,8 +173,11 @@ impl Link {
     }
 
     #[inline(always)]
-    fn push_to_stream(&mut self, work: Work<Buffer>) {
+    pub(super) fn push_to_stream(&mut self, work: Work<Buffer>) {
         let id = work.id;
+        if let Some(promises) = &mut self.promises {
+            promises.ledger.push(&work, work.buffer.opcode);
+        }
         if let Err(refused) = self.tcp.post(work) {
             self.hold_refused(id, refused);
         }
@@ -173,6 +189,7 @@ impl Link {
         id: u64,
         engine::Refused { error, buffer }: engine::Refused<Buffer>,
     ) {
+        self.promises.iter_mut().for_each(|it| it.ledger.retract());
         let reason = match (self.tcp.stream().error(), error) {
             (None, Error::Stream(error)) => match *error {
                 rdmap::Error::Refused(reason) if reason != Refusal::Closed => Some(reason),
@@ -192,12 +209,15 @@ impl Link {
 
     /// Goes on with what is held, as far as order allows. Gives whether anything moved.
     #[cold]
-    fn release_held(&mut self, cx: &mut Cx<'_>) -> bool {
+    pub(super) fn release_held(&mut self, cx: &mut Cx<'_>) -> bool {
         let drained = self.tcp.stream().queued().0 == 0;
         let may_go = |held: &mut Held| drained || matches!(held, Held::Disconnect);
         match self.held.pop_front_if(may_go) {
             None => return false,
-            Some(Held::Disconnect) => self.tcp.stream_mut().close(),
+            Some(Held::Disconnect) => {
+                self.say_goodbye();
+                self.tcp.stream_mut().close();
+            }
             Some(Held::Flush(id)) => self.flush_send(id, cx),
             Some(Held::Local { id, .. }) if self.tcp.stream().error().is_some() => {
                 self.flush_send(id, cx)
@@ -237,7 +257,7 @@ impl Link {
         }
     }
 
-    fn flush_send(&mut self, id: u64, cx: &mut Cx<'_>) {
+    pub(super) fn flush_send(&mut self, id: u64, cx: &mut Cx<'_>) {
         if !self.discarded {
             cx.complete(|out| self.sends.flush(id, out));
         }
@@ -267,10 +287,22 @@ impl Link {
         // One read may bring the Reply, data and a failure.
         let is_up = stream.negotiated().is_some() && now != AwaitingReply;
         let is_up = is_up && (now != Failed || stream.has_received_fpdu());
-        if let (true, false, Some(frame)) = (is_up, self.connected, stream.peer_frame()) {
+        if is_up
+            && !self.connected
+            && self.check_hello()
+            && let Some(frame) = self.tcp.stream().peer_frame()
+        {
             self.connected = true;
             Stats::get().connections.fetch_add(1, Relaxed);
             self.observer.as_ref().inspect(|it| it.notify(Milestone::Connected(frame)));
+        }
+        let ends = has_ended(now) && !has_ended(before);
+        if let Some(promises) = &self.promises
+            && (promises.peer.is_some() || has_ended(now))
+        {
+            // Such a queue pair changes its state only when the program is told.
+            ends.then(|| self.note_end());
+            return ends;
         }
         match now {
             AwaitingFirstFpdu | Established if self.state != State::Error => {
@@ -284,17 +316,23 @@ impl Link {
         if has_ended(now) {
             self.state = State::Error;
         }
-        has_ended(now) && !has_ended(before)
+        ends
     }
 
     fn report_failure(&mut self) {
-        let Some(failure) = Failure::of(&mut self.tcp, &self.setup.domain) else { return };
         let stream = self.tcp.stream_mut();
         let terminated = matches!(stream.error(), Some(rdmap::Error::Terminated(_)));
+        let oldest = stream.unfinished_sends().next().map(|it| it.operation.kind());
         // How a close ends is no news unless work is lost.
-        if self.state == State::Error && !terminated && stream.unfinished_sends().next().is_none() {
-            return;
+        if (self.state != State::Error || terminated || oldest.is_some())
+            && let Some(failure) = Failure::of(&mut self.tcp, &self.setup.domain, oldest)
+        {
+            self.tell(failure);
         }
+    }
+
+    /// Explains `failure`, raises its event, and has the work that is flushed next take the blame.
+    pub(super) fn tell(&mut self, failure: Failure) {
         self.explain(&failure.cause);
         (self.sends.blame, self.receives.blame) = (failure.send, failure.receive);
         if let Some(event) = failure.event.filter(|_| self.connected) {
@@ -304,8 +342,7 @@ impl Link {
 
     /// Tells of the end, once the work has been flushed.
     #[cold]
-    fn announce_end(&mut self) {
-        (self.sends.blame, self.receives.blame) = (None, None);
+    pub(super) fn announce_end(&mut self) {
         if self.setup.shared.is_some() && !self.discarded {
             self.setup.async_events.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
         }
@@ -320,7 +357,7 @@ impl Link {
 
     #[inline(always)]
     fn complete(&mut self, cx: &mut Cx<'_>) {
-        let Self { tcp, sends, receives, discarded, setup, .. } = self;
+        let Self { tcp, sends, receives, discarded, .. } = self;
         cx.complete(|out| {
             tcp.poll_completions(
                 #[inline(always)]
@@ -331,8 +368,12 @@ impl Link {
                 },
             );
         });
-        setup.send_cq.announce(mem::take(&mut sends.added));
-        setup.receive_cq.announce(mem::take(&mut receives.added));
+    }
+
+    #[inline(always)]
+    pub(super) fn announce_completions(&mut self) {
+        self.setup.send_cq.announce(mem::take(&mut self.sends.added));
+        self.setup.receive_cq.announce(mem::take(&mut self.receives.added));
     }
 }
 
@@ -347,10 +388,15 @@ impl engine::Link for Link {
 
     #[inline]
     fn transmit(&mut self, transmit: Transmit, cx: &mut Cx<'_>) {
+        // As late as can be, so that one confirmation serves all that leaves together.
+        self.ask(Sender::confirm_signalled);
         self.tcp.transmit(transmit, &mut cx.io);
     }
 
     fn handle_timeout(&mut self, now: Instant, cx: &mut Cx<'_>) {
+        if self.connection_deadline(|| now).is_some_and(|deadline| deadline <= now) {
+            self.give_up_waiting();
+        }
         self.tcp.handle_timeout(now, &mut cx.io);
     }
 
@@ -360,13 +406,29 @@ impl engine::Link for Link {
             let status = self.tcp.settle(&mut cx.io);
             let changed = status.state != self.seen;
             let ended = changed && self.follow(status.state);
-            self.complete(cx);
-            if ended {
+            match self.promises.as_ref().map(|it| it.stage) {
+                None => self.complete(cx),
+                Some(stage) => {
+                    self.complete_confirmed(cx);
+                    if ended || stage != Stage::Working {
+                        self.conclude(cx);
+                    }
+                }
+            }
+            self.announce_completions();
+            if ended && self.promises.is_none() {
+                (self.sends.blame, self.receives.blame) = (None, None);
                 self.announce_end();
             }
             if !changed && (self.held.is_empty() || !self.release_held(cx)) {
                 self.tally.update(self.tcp.stream().counters());
-                return status;
+                return match self.connection_deadline(|| cx.io.now()) {
+                    None => status,
+                    Some(due) => Status {
+                        deadline: Some(status.deadline.map_or(due, |it| it.min(due))),
+                        ..status
+                    },
+                };
             }
         }
     }
@@ -374,5 +436,6 @@ impl engine::Link for Link {
     fn trim(&mut self) {
         self.tcp.trim();
         self.held.shrink_to_fit();
+        self.promises.iter_mut().for_each(|it| it.ledger.trim());
     }
 }

@@ -12,8 +12,9 @@ use nix::{Result, errno::Errno};
 
 use super::{
     link::{Cx, Link, Observer, Setup},
+    numbers::Block,
     post::Poster,
-    state::{State, record},
+    state::{PATH, State, record},
 };
 use crate::{
     device::{
@@ -24,12 +25,15 @@ use crate::{
         domain::{Domain, Holder},
         receive_queue::SharedReceiveQueue,
     },
-    settings::Settings,
+    infiniband::{waiting::Endpoint, wire::Hello},
+    settings::{DeviceType, Settings},
 };
 
 pub(crate) struct QueuePair {
     pub(crate) setup: Arc<Setup>,
     pub(super) pair: engine::QueuePair<Link>,
+    /// The listener that its number leads to.
+    _block: Option<Arc<Block>>,
 }
 
 /// What the program makes a queue pair from.
@@ -50,16 +54,28 @@ pub(crate) struct Opening<'a> {
     pub(crate) ord: u8,
     /// Only for `ibv_query_qp` to give back, since TCP has its own timers.
     pub(crate) ack_timeout: u8,
+    /// How often the peer's Sends are retried, where InfiniBand's promises are kept.
+    pub(crate) rnr_retry: u8,
     pub(crate) observer: Arc<dyn Observer>,
 }
 
 impl QueuePair {
-    pub(super) fn new(number: u32, resources: Resources) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        number: u32,
+        block: Option<Arc<Block>>,
+        resources: Resources,
+    ) -> Result<Arc<Self>> {
         let (setup, shard, queues) = resources.into_setup(number)?;
-        let mut link = Link::new(setup.clone(), &Settings::get()?.config());
+        let mut link = Link::new(setup.clone(), Settings::get()?);
         // An RNIC's queue pair starts idle, which Linux calls INIT. Its program may still move it there.
-        link.state = State::Init;
-        let this = Arc::new(Self { setup, pair: engine::QueuePair::new(&shard, queues, link) });
+        if Settings::get()?.device_type == DeviceType::Iwarp {
+            link.state = State::Init;
+        }
+        let this = Arc::new(Self {
+            setup,
+            _block: block,
+            pair: engine::QueuePair::new(&shard, queues, link),
+        });
         this.setup.hold_regions(Arc::downgrade(&this) as _);
         this.lock()?.change(attach_shared_queue);
         Ok(this)
@@ -76,7 +92,7 @@ impl QueuePair {
         let mut found =
             ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, ..link.attributes };
         found.port_num = PORT;
-        if let Some(agreed) = link.tcp.stream().negotiated() {
+        if let (Some(agreed), None) = (link.tcp.stream().negotiated(), &link.promises) {
             let narrow = |limit: u16| limit.try_into().unwrap_or(u8::MAX);
             (found.max_dest_rd_atomic, found.max_rd_atomic) =
                 (narrow(agreed.ird), narrow(agreed.ord));
@@ -88,15 +104,32 @@ impl QueuePair {
     pub(crate) fn modify(&self, wanted: &ibv_qp_attr, mask: c_uint) -> Result<State> {
         let mut link = self.lock()?;
         let next = link.state.transition(wanted, mask)?;
+        ensure(mask & PATH == 0 || link.tcp.peer_addr().is_none())?;
+        record(&mut link.attributes, wanted, mask);
+        link.apply_attributes(mask);
         match next {
             State::Reset => self.reset(&mut link)?,
-            State::Error if link.state == State::Error => link.change(Link::abandon),
-            // The peer must not take this for a clean close.
-            State::Error => link.change(|link, _| link.tcp.stream_mut().abort()),
+            State::Error => link.change(Link::abandon),
             _ => link.state = next,
         }
-        record(&mut link.attributes, wanted, mask);
+        if mask & PATH != 0 {
+            link.change(Link::follow_path)?;
+        }
         Ok(next)
+    }
+
+    /// Takes a connection that the queue pair `from` has made to this one. Gives one that is refused.
+    pub(super) fn offer(
+        &self,
+        from: Endpoint,
+        request: engine::Request,
+    ) -> Option<engine::Request> {
+        match self.lock() {
+            Ok(mut link) if !link.discarded => {
+                link.change(|link, cx| link.offer(from, request, cx))
+            }
+            _ => Some(request),
+        }
     }
 
     /// Starts as the initiator. A failure from here on goes to the observer.
@@ -106,19 +139,22 @@ impl QueuePair {
         opening: Opening<'_>,
         after: AfterReply,
     ) -> Result<()> {
-        self.start(origin, Step::Connect(opening.private_data, after), opening)
+        self.start(origin, opening, |data| Step::Connect(data, after))
     }
 
     /// Starts as the responder.
     pub(crate) fn accept(&self, request: engine::Request, opening: Opening<'_>) -> Result<()> {
         let initiator = Peer { address: request.peer_addr(), frame: request.frame() };
         let first = Settings::get()?.config().protocol.policy.responder(initiator);
-        self.start(Origin::Respond(request), Step::Accept(opening.private_data, first), opening)
+        self.start(Origin::Respond(request), opening, |data| Step::Accept(data, first))
     }
 
     /// Whether it can be given a connection.
     pub(crate) fn is_unconnected(&self) -> bool {
-        self.lock().is_ok_and(|link| link.state != State::Error && link.tcp.peer_addr().is_none())
+        self.lock().is_ok_and(|link| {
+            let has_path = link.promises.as_ref().is_some_and(|it| it.peer.is_some());
+            link.state != State::Error && link.tcp.peer_addr().is_none() && !has_path
+        })
     }
 
     /// Lets an initiator that paused after the Reply go on.
@@ -146,14 +182,16 @@ impl QueuePair {
     }
 
     fn discard_locked(&self, link: &mut Locked<'_, Link>) {
-        link.discarded = true;
+        (link.discarded, link.waiting) = (true, Default::default());
         link.change(Link::abandon);
         self.setup.send_cq.purge(self.setup.number);
         self.setup.receive_cq.purge(self.setup.number);
     }
 
     fn reset(&self, link: &mut Locked<'_, Link>) -> Result<()> {
-        let fresh = Link::new(self.setup.clone(), &Settings::get()?.config());
+        let mut fresh = Link::new(self.setup.clone(), Settings::get()?);
+        // The next peer may have been quicker.
+        fresh.waiting = std::mem::take(&mut link.waiting);
         self.discard_locked(link);
         // The new link takes the old one's place in the shard, so that cannot wait for the peer's FIN.
         link.change(|link, _| link.tcp.stream_mut().handle_transport_error());
@@ -164,13 +202,30 @@ impl QueuePair {
         Ok(())
     }
 
-    fn start(&self, origin: Origin, step: Step<'_>, opening: Opening<'_>) -> Result<()> {
+    fn start(
+        &self,
+        origin: Origin,
+        opening: Opening<'_>,
+        step: impl FnOnce(&[u8]) -> Step<'_>,
+    ) -> Result<()> {
         self.lock()?.change(|link, cx| {
             link.tcp.attach(origin, &mut cx.io).map_err(|_| Errno::EINVAL)?;
             (link.observer, link.attributes.timeout) =
                 (Some(opening.observer), opening.ack_timeout);
-            link.tcp.stream_mut().set_read_limits(opening.ird.into(), opening.ord.into());
-            let started = link.tcp.start(step, &mut cx.io);
+            let Opening { ird, ord, private_data, .. } = opening;
+            let private_data = match &link.promises {
+                Some(promises) => {
+                    promises.receiver.set_rnr_retry(opening.rnr_retry.into());
+                    (link.attributes.max_dest_rd_atomic, link.attributes.max_rd_atomic) =
+                        (ird, ord);
+                    Hello::Cm { responder_resources: ird, initiator_depth: ord }.emit(private_data)
+                }
+                None => {
+                    link.tcp.stream_mut().set_read_limits(ird.into(), ord.into());
+                    private_data.to_vec()
+                }
+            };
+            let started = link.tcp.start(step(&private_data), &mut cx.io);
             if started.is_err() && link.tcp.stream().state() == rdmap::State::Idle {
                 link.observer = None;
                 return Err(Errno::EINVAL);

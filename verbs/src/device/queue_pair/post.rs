@@ -19,6 +19,7 @@ use crate::device::{
     attributes::{ensure, support},
     buffer::Buffer,
 };
+use crate::infiniband::sender::Sender;
 
 /// The lock on a queue pair, for one list of work requests. They are sent as it is dropped.
 pub(crate) struct Poster<'a> {
@@ -51,7 +52,8 @@ impl<'a> Poster<'a> {
         inline: Option<&[u8]>,
     ) -> Result<()> {
         ensure(!matches!(self.link.state, State::Reset | State::Init))?;
-        support(!matches!(action, Action::SendWithImmediate(_)))?;
+        // iWARP has no such message.
+        support(self.link.promises.is_some() || !matches!(action, Action::SendWithImmediate(_)))?;
         let cap = &self.link.setup.cap;
         ensure(match inline {
             None => elements <= cap.max_send_sge as usize,
@@ -78,7 +80,10 @@ impl<'a> Poster<'a> {
         if link.state == State::Error {
             return link.held.push_back(Held::Flush(id));
         }
-        let hold = |link: &mut Link, step| link.held.push_back(Held::Local { id, signalled, step });
+        let hold = |link: &mut Link, step| {
+            link.ask(Sender::confirm_all);
+            link.held.push_back(Held::Local { id, signalled, step });
+        };
         let solicited = flags & IBV_SEND_SOLICITED != 0;
         let operation = match action {
             Action::Send | Action::SendWithImmediate(_) => {
@@ -104,16 +109,20 @@ impl<'a> Poster<'a> {
         let fence = flags & IBV_SEND_FENCE != 0;
         let Action::WriteWithImmediate(_, value) = action else {
             let buffer = buffer.completing_as(action.opcode());
-            return link.push(Work { id, operation, buffer, fence, signalled });
+            let value = match action {
+                Action::SendWithImmediate(value) => Some(u32::from_be(value)),
+                _ => None,
+            };
+            return link.submit(Work { id, operation, buffer, fence, signalled }, value);
         };
         let len = buffer.size() as u32;
         // An empty Write would only have its STag refused by some cards.
         if len > 0 {
-            link.push(Work { id, operation, buffer, fence, signalled: false });
+            link.submit(Work { id, operation, buffer, fence, signalled: false }, None);
         }
         let operation = Operation::Immediate { data: pack_immediate(len, value), solicited };
         let buffer = Buffer::default().completing_as(action.opcode());
-        link.push(Work { id, operation, buffer, fence, signalled });
+        link.submit(Work { id, operation, buffer, fence, signalled }, None);
     }
 
     #[inline]
@@ -126,7 +135,10 @@ impl<'a> Poster<'a> {
         let buffer = link.setup.domain.resolve(list, IBV_ACCESS_LOCAL_WRITE, &mut link.keys);
         match link.tcp.post_receive(id, buffer) {
             Ok(receive) => self.due |= receive == Receive::Due,
-            Err(_) => self.link.change(|link, cx| cx.complete(|out| link.receives.flush(id, out))),
+            Err(_) => self.link.change(|link, cx| match &mut link.promises {
+                Some(promises) => promises.stranded.push(id),
+                None => cx.complete(|out| link.receives.flush(id, out)),
+            }),
         }
         Ok(())
     }

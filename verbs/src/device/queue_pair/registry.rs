@@ -6,15 +6,35 @@ use std::{
     time::{Duration, Instant},
 };
 
-use iwarp_engine::{self as engine, PerProcess};
+use iwarp_engine::{self as engine, PerProcess, Request};
 use nix::Result;
 use rustc_hash::FxHashMap;
 
 use super::{
     link::Link,
+    numbers::{Block, Numbers},
     pair::{QueuePair, Resources},
+    path::listening,
 };
-use crate::{device::async_events::AsyncQueue, events::lock};
+use crate::{
+    device::async_events::AsyncQueue,
+    events::lock,
+    infiniband::{
+        waiting::Endpoint,
+        wire::{Hello, HelloError},
+    },
+    report::say,
+    settings::Settings,
+};
+
+/// How a peer can find a queue pair.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    /// Through its rdma_cm id alone, so that no port is opened for it.
+    Id,
+    /// By its number too.
+    Number,
+}
 
 #[derive(Default)]
 struct Registry {
@@ -22,16 +42,16 @@ struct Registry {
     live: FxHashMap<u32, Option<Arc<QueuePair>>>,
     /// Some of these have yet to finish closing.
     destroyed: Vec<engine::QueuePair<Link>>,
-    last_number: u32,
+    numbers: Numbers,
 }
 
 /// At exit, how long peers that have all our bytes are given to read them and close.
 const PARTING: Duration = Duration::from_secs(1);
 
 impl QueuePair {
-    pub(crate) fn create(resources: Resources) -> Result<Arc<Self>> {
-        let number = registry().take_number();
-        let created = Self::new(number, resources);
+    pub(crate) fn create(resources: Resources, reach: Reach) -> Result<Arc<Self>> {
+        let (number, block) = registry().take_number(reach)?;
+        let created = Self::new(number, block, resources);
         match &created {
             Ok(pair) => {
                 pair.setup.domain.count_queue_pairs(1);
@@ -82,15 +102,41 @@ pub(crate) fn close_all() {
 }
 
 impl Registry {
-    /// Numbers have 24 bits, of which 0 and 1 are special, and come round again as late as they can.
-    fn take_number(&mut self) -> u32 {
+    fn take_number(&mut self, reach: Reach) -> Result<(u32, Option<Arc<Block>>)> {
         loop {
-            self.last_number = ((self.last_number + 1) % (1 << 24)).max(2);
-            if let Entry::Vacant(entry) = self.live.entry(self.last_number) {
+            let (number, block) = match reach {
+                Reach::Id => (self.numbers.next_unlisted(), None),
+                Reach::Number => self.numbers.next_listed(route).map(|it| (it.0, Some(it.1)))?,
+            };
+            if let Entry::Vacant(entry) = self.live.entry(number) {
                 entry.insert(None);
-                return self.last_number;
+                return Ok((number, block));
             }
         }
+    }
+}
+
+/// Gives a Request to the queue pair that it names, or rejects it.
+fn route(request: Request) {
+    let (address, port) =
+        (request.peer_addr().ip().to_canonical(), request.local_addr().map(|it| it.port()));
+    let refused = match Hello::parse(&request.frame().private_data) {
+        Ok((Hello::Path { source, destination }, _)) => {
+            match find(destination).filter(|_| port == Some((destination >> 8) as u16)) {
+                Some(pair) => pair.offer(Endpoint { address, number: source }, request),
+                None => Some(request),
+            }
+        }
+        Err(why @ HelloError::Version(_)) => {
+            say(format_args!("refused a connection from {address}: {why}"));
+            Some(request)
+        }
+        _ => Some(request),
+    };
+    if let (Some(request), Ok(settings)) = (refused, Settings::get()) {
+        // It tells the peer of this end's version.
+        let hello = Hello::Path { source: 0, destination: 0 }.emit(&[]);
+        _ = request.reject(&listening(settings.config()), &hello);
     }
 }
 

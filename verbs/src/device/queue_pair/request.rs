@@ -18,11 +18,10 @@ pub(crate) struct Request<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
     Send,
-    /// The value is in network order.
+    /// The value is in network order, here and in a Write.
     SendWithImmediate(u32),
     SendWithInvalidate(u32),
     Write(Address),
-    /// The value is in network order.
     WriteWithImmediate(Address, u32),
     Read(Address),
     Atomic(Address, Atomic),

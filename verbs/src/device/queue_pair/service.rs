@@ -8,7 +8,7 @@ use nix::{Result, errno::Errno};
 use super::{
     link::Setup,
     pair::{QueuePair, Resources},
-    registry,
+    registry::{self, Reach},
     state::State,
     unreliable::{self, DatagramPair},
 };
@@ -20,9 +20,9 @@ pub(crate) enum Service {
 }
 
 impl Service {
-    pub(crate) fn create(qp_type: c_uint, resources: Resources) -> Result<Self> {
+    pub(crate) fn create(qp_type: c_uint, reach: Reach, resources: Resources) -> Result<Self> {
         match qp_type {
-            IBV_QPT_RC => QueuePair::create(resources).map(Self::Connected),
+            IBV_QPT_RC => QueuePair::create(resources, reach).map(Self::Connected),
             IBV_QPT_UD => DatagramPair::create(resources).map(Self::Datagram),
             _ => Err(Errno::EOPNOTSUPP),
         }

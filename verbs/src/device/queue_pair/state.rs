@@ -5,10 +5,7 @@ use std::ffi::c_uint;
 use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
 
-use crate::{
-    device::attributes::{MAX_READS, PORT, ensure},
-    report::say,
-};
+use crate::device::attributes::{MAX_READS, PORT, ensure};
 
 /// A connection that closes, cleanly or not, leaves its queue pair in `Error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +20,7 @@ pub(crate) enum State {
 
 const LOCAL: c_uint = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
 /// What names the peer, where rdma_cm does not.
-const PATH: c_uint = IBV_QP_AV | IBV_QP_DEST_QPN;
+pub(super) const PATH: c_uint = IBV_QP_AV | IBV_QP_DEST_QPN;
 const RECEIVER: c_uint =
     IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 const SENDER: c_uint =
@@ -47,12 +44,6 @@ impl State {
             _ => return Err(Errno::EINVAL),
         };
         self.check_attributes(wanted, mask, required, optional)?;
-        if has(PATH) {
-            say(
-                "ibv_modify_qp names a peer, but an iWARP device connects only through rdma_cm (perftest: -R)",
-            );
-            return Err(Errno::EOPNOTSUPP);
-        }
         Ok(next)
     }
 
@@ -84,6 +75,7 @@ impl State {
             (IBV_QP_CUR_STATE, wanted.cur_qp_state == self as c_uint),
             (IBV_QP_PORT, wanted.port_num == PORT),
             (IBV_QP_PKEY_INDEX, wanted.pkey_index == 0),
+            (IBV_QP_AV, wanted.ah_attr.is_global == 0 || wanted.ah_attr.grh.sgid_index == 0),
             (IBV_QP_PATH_MTU, (IBV_MTU_256..=IBV_MTU_4096).contains(&wanted.path_mtu)),
             (IBV_QP_MAX_DEST_RD_ATOMIC, wanted.max_dest_rd_atomic <= MAX_READS),
             (IBV_QP_MAX_QP_RD_ATOMIC, wanted.max_rd_atomic <= MAX_READS),
@@ -104,6 +96,8 @@ pub(super) fn record(attributes: &mut ibv_qp_attr, wanted: &ibv_qp_attr, mask: c
     copy! {
         IBV_QP_ACCESS_FLAGS: qp_access_flags,
         IBV_QP_QKEY: qkey,
+        IBV_QP_AV: ah_attr,
+        IBV_QP_DEST_QPN: dest_qp_num,
         IBV_QP_PATH_MTU: path_mtu,
         IBV_QP_RQ_PSN: rq_psn,
         IBV_QP_SQ_PSN: sq_psn,

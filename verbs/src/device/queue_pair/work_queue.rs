@@ -21,6 +21,7 @@ use crate::device::{
     buffer::Buffer,
     completion_queue::{Added, Completion},
 };
+use crate::infiniband::wire::Control;
 
 /// As on a card, a slot is free again only once its completion, or a later one, has been polled.
 pub(super) struct WorkQueue {
@@ -97,6 +98,28 @@ impl WorkQueue {
         };
         let wc = ibv_wc { wr_id, opcode, wc_flags, byte_len, imm_data, ..Default::default() };
         self.report(wc, solicited, out);
+    }
+
+    /// Like [`finish_receive`](Self::finish_receive), where a Send may have had a prefix.
+    #[inline(always)]
+    pub(super) fn finish_with_prefix(
+        &mut self,
+        wr_id: u64,
+        mut received: Received,
+        out: &mut Out<'_>,
+    ) {
+        match received.immediate.and_then(Control::parse) {
+            Some(Control::Value(value)) => {
+                let (opcode, wc_flags) = (IBV_WC_RECV, IBV_WC_WITH_IMM);
+                let (byte_len, imm_data) = (received.len, value.to_be());
+                let wc =
+                    ibv_wc { wr_id, opcode, wc_flags, byte_len, imm_data, ..Default::default() };
+                return self.report(wc, received.solicited, out);
+            }
+            Some(_) => received.immediate = None,
+            None => {}
+        }
+        self.finish_receive(wr_id, Outcome::Received(received), out);
     }
 
     #[inline(always)]

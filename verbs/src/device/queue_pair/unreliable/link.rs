@@ -196,7 +196,6 @@ impl Link {
             wc_flags: IBV_WC_GRH | header.immediate.map_or(0, |_| IBV_WC_WITH_IMM),
             ..Default::default()
         };
-        self.receives.succeeded = true;
         cx.complete(|out| self.receives.report(wc, header.solicited, out));
         cx.io.found_work = true;
     }
@@ -303,12 +302,8 @@ impl engine::Link for Link {
             self.retry = None;
             self.flush(cx);
         }
-        if mem::take(&mut self.sends.succeeded) {
-            self.setup.send_cq.check_overrun();
-        }
-        if mem::take(&mut self.receives.succeeded) {
-            self.setup.receive_cq.check_overrun();
-        }
+        self.setup.send_cq.announce(mem::take(&mut self.sends.added));
+        self.setup.receive_cq.announce(mem::take(&mut self.receives.added));
         let waiting = self.waiting().map(|(_, until)| until);
         let reading = self.socket.as_ref().filter(|_| waiting.is_none());
         Status {
