@@ -77,8 +77,17 @@ pub(super) fn destroy_id(id: Arg<'_, CmId>) -> Result<()> {
 }
 
 fn next(channel: Arg<'_, EventChannel>) -> Result<*mut rdma_cm_event> {
-    let channel = &*channel.get()?.channel;
-    block(channel.fd(), || Ok(channel.pop().and_then(|(subject, event)| deliver(subject, event))))
+    let channel = channel.get()?;
+    let take = || Ok(channel.queue()?.pop().and_then(|(subject, event)| deliver(subject, event)));
+    match guard(|| Ok(channel.queue()?.fd())).and_then(|fd| block(fd, take)) {
+        // The channel has been destroyed. A thread that had got here just before would sleep on.
+        Err(Errno::EBADF) => {
+            // SAFETY: it is given no descriptors.
+            unsafe { poll(ptr::null_mut(), 0, -1) };
+            Err(Errno::EINTR)
+        }
+        result => result,
+    }
 }
 
 /// Gives `None` for a client that no id could be made for, which is rejected.

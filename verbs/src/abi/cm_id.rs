@@ -53,7 +53,7 @@ pub(super) fn create(
         qp_type: IBV_QPT_RC,
         ..Default::default()
     };
-    let id = make(channel.channel.clone());
+    let id = make(channel.queue()?);
     let id = Handle::new(
         c,
         CmId { id, own_channel: Mutex::new(own_channel), template: Mutex::default() },
@@ -102,7 +102,10 @@ fn choose_channel(channel: Arg<'_, EventChannel>) -> Result<(Channel, Option<Cha
 
 fn new_channel() -> Result<Channel> {
     let channel = Arc::new(cm::Channel::new()?);
-    Ok(Handle::new(rdma_event_channel { fd: channel.fd() }, EventChannel { channel }))
+    Ok(Handle::new(
+        rdma_event_channel { fd: channel.fd() },
+        EventChannel(Mutex::new(Some(channel))),
+    ))
 }
 
 #[unsafe(no_mangle)]
@@ -123,7 +126,7 @@ extern "C" fn iwarp_rdma_create_event_channel() -> *mut rdma_event_channel {
 
 #[unsafe(no_mangle)]
 extern "C" fn iwarp_rdma_destroy_event_channel(channel: Arg<'_, EventChannel>) {
-    call(|| channel.release(|_| Ok(())))
+    call(|| channel.get().map(|channel| *lock(&channel.0) = None))
 }
 
 #[unsafe(no_mangle)]
@@ -144,7 +147,7 @@ extern "C" fn iwarp_rdma_create_id(
 extern "C" fn iwarp_rdma_migrate_id(id: Arg<'_, CmId>, channel: Arg<'_, EventChannel>) -> Minus {
     call(|| {
         let (id, (channel, own_channel)) = (id.get()?, choose_channel(channel)?);
-        id.id.migrate(channel.channel.clone());
+        id.id.migrate(channel.queue()?);
         id.with(|c| c.channel = channel.pointer());
         *lock(&id.own_channel) = own_channel;
         Ok(())

@@ -7,6 +7,7 @@ use std::{
 };
 
 use iwarp_verbs_sys::*;
+use nix::{Result, errno::Errno};
 
 use super::handle::{Handle, Object};
 use crate::{
@@ -19,6 +20,7 @@ use crate::{
         receive_queue::SharedReceiveQueue,
         route::Route,
     },
+    events::lock,
 };
 
 pub(super) struct Context {
@@ -85,7 +87,7 @@ pub(super) struct QpWhole {
 pub(super) struct Batch {
     pub(super) requests: Vec<Built>,
     pub(super) elements: Vec<ibv_sge>,
-    pub(super) error: Option<nix::errno::Errno>,
+    pub(super) error: Option<Errno>,
 }
 
 /// A work request whose list is a range of its batch's `elements`, unless it is `inline`.
@@ -98,8 +100,13 @@ pub(super) struct Built {
     pub(super) destination: Option<Destination>,
 }
 
-pub(super) struct EventChannel {
-    pub(super) channel: Arc<cm::Channel>,
+/// Programs destroy one while another thread still waits on it, so only its queue is ever freed.
+pub(super) struct EventChannel(pub(super) Mutex<Option<Arc<cm::Channel>>>);
+
+impl EventChannel {
+    pub(super) fn queue(&self) -> Result<Arc<cm::Channel>> {
+        lock(&self.0).clone().ok_or(Errno::EBADF)
+    }
 }
 
 pub(super) struct CmId {
