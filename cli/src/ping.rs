@@ -1,6 +1,7 @@
 //! `iwarp ping`.
 
 use std::{
+    fmt,
     io::{self, Write},
     net::SocketAddr,
     process::ExitCode,
@@ -12,11 +13,12 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use iwarp::{Backend, Config, Connection, Incoming, Listener};
 use iwarp_conformance::rping::{self, Client, Server};
 
 use crate::{
+    chain::one_line,
     endpoint::{self, Endpoint},
     interrupt,
 };
@@ -50,6 +52,16 @@ pub(crate) struct Arguments {
 
 /// Each client has a thread.
 const MAX_CLIENTS: usize = 128;
+
+/// Marks the failure of a client that never showed itself to be an rping.
+#[derive(Debug)]
+struct Stray;
+
+impl fmt::Display for Stray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("it began no rping round")
+    }
+}
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     interrupt::catch()?;
@@ -113,14 +125,20 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
             move || serve(incoming, &rounds, verbose).with_context(|| format!("client {peer}"));
         if arguments.persistent {
             thread::spawn(|| {
-                session().map_err(|error| {
-                    writeln!(io::stderr(), "iwarp: {}", crate::chain::one_line(&error))
-                })
+                session().map_err(|error| writeln!(io::stderr(), "iwarp: {}", one_line(&error)))
             });
             continue;
         }
-        interrupt::run(session).transpose()?;
-        break;
+        match interrupt::run(session) {
+            Some(Err(error)) if error.is::<Stray>() => {
+                clients -= 1;
+                writeln!(io::stdout(), "refused {}", one_line(&error))?;
+            }
+            ending => {
+                ending.transpose()?;
+                break;
+            }
+        }
     }
     let rounds = counted(rounds.load(Ordering::Relaxed), "round");
     Ok(writeln!(io::stdout(), "served {rounds} to {}", counted(clients, "client"))?)
@@ -128,10 +146,18 @@ fn server(listener: &Listener, arguments: &Arguments) -> Result<()> {
 
 /// Serves one client. It prints nothing if `verbose` is `None`.
 fn serve(incoming: Incoming, rounds: &AtomicU64, verbose: Option<bool>) -> Result<()> {
-    let server = Server::accept(incoming)?;
+    let server = Server::accept(incoming).context(Stray)?;
     if verbose.is_some() {
         announce("accepted", server.connection())?;
     }
+    match serve_rounds(&server, rounds, verbose) {
+        ending if server.has_begun() => ending,
+        Ok(()) => Err(anyhow!("it closed the connection").context(Stray)),
+        Err(error) => Err(error.context(Stray)),
+    }
+}
+
+fn serve_rounds(server: &Server, rounds: &AtomicU64, verbose: Option<bool>) -> Result<()> {
     while let Some(text) = server.round()? {
         rounds.fetch_add(1, Ordering::Relaxed);
         if verbose == Some(true) {

@@ -3,7 +3,12 @@
 //! In each round the client advertises a source, which the server Reads, and then a sink, to which
 //! the server Writes the same text. The server answers each advertisement with a go-ahead.
 
-use std::{net::ToSocketAddrs, ops::RangeInclusive, time::Duration};
+use std::{
+    net::ToSocketAddrs,
+    ops::RangeInclusive,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use bytes::{Buf, BufMut};
 use iwarp::{
@@ -49,6 +54,7 @@ pub struct Client {
 #[derive(Debug)]
 pub struct Server {
     end: End,
+    begun: AtomicBool,
 }
 
 impl Client {
@@ -90,7 +96,7 @@ impl Server {
         let queue = CompletionQueue::new()?;
         let accepting = incoming.configure(|config| config.read_limits(1, 1)).prepare(&queue)?;
         accepting.receive(0, Buffer::zeroed(MESSAGE_LEN))?;
-        Ok(Self { end: End { connection: accepting.accept(&[])?, queue } })
+        Ok(Self { end: End { connection: accepting.accept(&[])?, queue }, begun: false.into() })
     }
 
     /// Serves one round, and gives its text: `None` if the client closed instead.
@@ -102,6 +108,7 @@ impl Server {
         if source.len > *SIZES.end() as u64 {
             return Err(Error::Protocol("it advertised more than 65535 bytes"));
         }
+        self.begun.store(true, Ordering::Relaxed);
         connection.read(0, Buffer::zeroed(source.len as usize), source)?;
         let mut text = self.end.next(Kind::Read)?.ok_or(Error::Closed)?.into_vec();
         connection.send(0, &[0; MESSAGE_LEN])?;
@@ -112,6 +119,11 @@ impl Server {
         connection.write(0, text.clone(), RemoteBuffer { len: text.len() as u64, ..sink })?;
         connection.send(0, &[0; MESSAGE_LEN])?;
         Ok(Some(text))
+    }
+
+    /// Whether the client has begun a round. Until it does, nothing shows that it is an rping.
+    pub fn has_begun(&self) -> bool {
+        self.begun.load(Ordering::Relaxed)
     }
 
     /// The connection.

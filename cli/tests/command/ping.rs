@@ -101,6 +101,33 @@ fn a_persistent_server_outlives_bad_clients_and_serves_others_meanwhile() {
 }
 
 #[test]
+fn a_server_for_one_client_refuses_strays_and_waits_for_an_rping() {
+    let (mut server, address) = Running::server("ping");
+    Running::client("perf", address).fail(1, "the server is not `iwarp perf`");
+    server.await_line("began no rping round");
+    initiated(address).shutdown().unwrap();
+    server.await_line("began no rping round");
+    let mut confused = initiated(address);
+    confused.send(Segment::send(b"hello")).unwrap();
+    let line = server.await_line("not 16 bytes");
+    assert!(line.starts_with("refused client 127.0.0.1:"), "{line}");
+
+    Running::client("ping -C 2 -V", address).succeed();
+    assert!(server.succeed().ends_with("served 2 rounds to 1 client\n"));
+}
+
+#[test]
+fn a_server_for_one_client_fails_with_an_rping_that_leaves_in_mid_round() {
+    let (server, address) = Running::server("ping");
+    let mut client = initiated(address);
+    // An advertisement ends with its length.
+    client.send(Segment::send(64_u128.to_be_bytes())).unwrap();
+    assert!(client.receive().unwrap().as_read_request().is_some());
+    drop(client);
+    server.fail(1, "client 127.0.0.1:");
+}
+
+#[test]
 fn ctrl_c_ends_a_client_with_its_summary() {
     let (server, address) = Running::server("ping");
     let mut client = Running::client("ping -v", address);
