@@ -1,11 +1,12 @@
 //! The one way to write an address: `HOST`, `HOST:PORT`, or for IPv6 `::1`, `[::1]` or `[::1]:PORT`.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    io::{self, Write},
+    net::{SocketAddr, TcpListener, ToSocketAddrs},
     str::FromStr,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 /// The value name of every option that takes one.
 pub(crate) const SYNTAX: &str = "HOST[:PORT]";
@@ -17,14 +18,32 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    pub(crate) fn loopback() -> Self {
-        Self { host: "127.0.0.1".into(), port: None }
+    /// What `-a` and `-p` say together. The host is loopback unless `-a` gives one.
+    pub(crate) fn chosen(address: Option<&Self>, port: Option<u16>) -> Result<Self> {
+        let host = address.map_or("127.0.0.1", |it| &it.host).into();
+        match (address.and_then(|it| it.port), port) {
+            (Some(one), Some(other)) if one != other => {
+                bail!("-a gives port {one} and -p gives {other}: leave one out")
+            }
+            (one, other) => Ok(Self { host, port: one.or(other) }),
+        }
     }
 
     pub(crate) fn resolve(&self, default_port: u16) -> Result<Vec<SocketAddr>> {
         let addresses = (&*self.host, self.port.unwrap_or(default_port)).to_socket_addrs();
         Ok(addresses.with_context(|| format!("resolving {:?}", self.host))?.collect())
     }
+
+    pub(crate) fn listen(&self, default_port: u16) -> Result<TcpListener> {
+        let addresses = self.resolve(default_port)?;
+        TcpListener::bind(&addresses[..]).with_context(|| format!("listening on {addresses:?}"))
+    }
+}
+
+/// Says where a server listens. `chosen` is its `-a`.
+pub(crate) fn announce(local: SocketAddr, chosen: Option<&Address>) -> io::Result<()> {
+    let hint = chosen.map_or(" (loopback only: -a chooses another address)", |_| "");
+    writeln!(io::stdout(), "listening on {local}{hint}")
 }
 
 impl FromStr for Address {

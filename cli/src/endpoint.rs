@@ -1,12 +1,8 @@
 //! The options that `ping` and `perf` share: which end to be, and how to connect.
 
-use std::{
-    io::{self, Write},
-    net::SocketAddr,
-    path::PathBuf,
-};
+use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use iwarp::{Config, Listener, Nudge, Tap};
@@ -78,9 +74,7 @@ impl Endpoint {
     pub(crate) fn listen(&self, config: &Config) -> Result<Listener> {
         let listener =
             Listener::bind(&self.target()?[..], &config.clone().answer_port_mapper(true))?;
-        let hint =
-            self.address.as_ref().map_or(" (loopback only: -a chooses another address)", |_| "");
-        writeln!(io::stdout(), "listening on {}{hint}", listener.local_addr())?;
+        address::announce(listener.local_addr(), self.address.as_ref())?;
         Ok(listener)
     }
 
@@ -90,13 +84,7 @@ impl Endpoint {
     }
 
     fn resolve(&self, default_port: u16) -> Result<Vec<SocketAddr>> {
-        let address = self.address.clone().unwrap_or_else(Address::loopback);
-        match (address.port, self.port) {
-            (Some(one), Some(other)) if one != other => {
-                bail!("-a gives port {one} and -p gives {other}: leave one out")
-            }
-            _ => address.resolve(self.port.unwrap_or(default_port)),
-        }
+        Address::chosen(self.address.as_ref(), self.port)?.resolve(default_port)
     }
 
     fn untapped(&self) -> Config {

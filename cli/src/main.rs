@@ -1,6 +1,7 @@
 //! The `iwarp` command.
 
 mod address;
+mod agent;
 mod chain;
 mod conform;
 mod decode;
@@ -40,6 +41,7 @@ enum Command {
     Devices(devices::Arguments),
     Decode(decode::Arguments),
     Conform(conform::Arguments),
+    Agent(agent::Arguments),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(iwarp completions bash)")]
     Completions {
@@ -74,6 +76,7 @@ fn main() -> ExitCode {
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),
         Command::Conform(arguments) => conform::run(&arguments),
+        Command::Agent(arguments) => agent::run(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {

@@ -161,6 +161,23 @@ fn our_servers_answer_the_daemon() {
 
 #[test]
 #[ignore = "needs the siw lab"]
+fn the_agent_tests_a_mapped_device_in_both_roles() {
+    let mapped = Mapped::enter();
+    let (lab, port) = (&mapped.0, mapped.0.port());
+    let mut agent = lab.guest(iwarp(format!("agent -a {GUEST}:{port}")));
+    agent.await_output("listening");
+    let answers = format!("udp and src host {HOST} and src port 3935");
+    let mut tcpdump = lab.host(format!("tcpdump -i lab0 -Z root --immediate-mode -lnq {answers}"));
+    tcpdump.await_output("listening on");
+
+    let options = format!("conform --agent {GUEST}:{port} --timeout 60 write/placed");
+    let report = lab.host(iwarp(options)).succeed();
+    assert!(report.contains("device  siw0") && report.contains("4 cases: 4 pass"), "{report}");
+    tcpdump.await_output("UDP");
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
 fn auto_offloads_only_towards_a_host_that_answers() {
     let Some(argument) = lab::twin_argument() else {
         let mapped = Mapped::enter();

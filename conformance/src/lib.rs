@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+pub mod agent;
 pub mod decode;
 pub mod lab;
 pub mod peer;

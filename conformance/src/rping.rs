@@ -22,6 +22,9 @@ pub const PORT: u16 = 7174;
 /// The sizes of text that every `rping` takes.
 pub const SIZES: RangeInclusive<usize> = 26..=65535;
 
+/// The size of its buffers, unless it is given another. Its server takes no more than that.
+pub(crate) const DEFAULT_SIZE: u32 = 64;
+
 /// The length of every Send: an advertisement or a go-ahead.
 pub(crate) const MESSAGE_LEN: usize = 16;
 

@@ -24,7 +24,8 @@ fn a_name_that_does_not_exist_is_found() {
 fn the_interop_page_explains_every_expected_failure() {
     let interop = page("docs/interop.md");
     let named: HashSet<_> = names(&interop).collect();
-    let expected: ExpectedFailures = page("conformance/siw.expected-failures").parse().unwrap();
+    let lists = ["siw", "siw-agent"].map(|it| page(&format!("conformance/{it}.expected-failures")));
+    let expected: ExpectedFailures = lists.concat().parse().unwrap();
     for case in Case::all().filter(|&case| expected.contains(case)) {
         assert!(named.contains(case.topic()), "{case:?}");
     }

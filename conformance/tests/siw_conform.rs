@@ -1,10 +1,12 @@
-//! The suite against Linux siw under stock rping, in both roles.
+//! The suite against Linux siw under stock rping and under the agent, in both roles.
 
-use std::{net::TcpListener, time::Duration};
+use std::{collections::BTreeMap, net::TcpListener, time::Duration};
 
+use itertools::Itertools;
 use iwarp_conformance::{
-    lab::{GUEST, HOST, Lab, Process},
-    suite::{self, Case, ExpectedFailures, Options, Outcome, Target, Verdict},
+    agent::Agent,
+    lab::{self, GUEST, HOST, Lab, Process},
+    suite::{self, Case, ExpectedFailures, Options, Outcome, Report, Role, Target, Verdict},
 };
 
 #[test]
@@ -37,6 +39,53 @@ fn siw_as_initiator_fails_only_what_is_expected() {
         ("early/fpdu-with-reply-accepted", "got: a TCP"),
     ];
     check(&target, &departures, 85);
+}
+
+#[test]
+#[ignore = "needs the siw lab"]
+fn siw_under_the_agent_fails_only_what_is_expected() {
+    if let Some(port) = lab::twin_argument() {
+        let listener = TcpListener::bind((GUEST, port.parse().unwrap())).unwrap();
+        return Agent::load().unwrap().serve(&listener).unwrap();
+    }
+    let lab = Lab::enter();
+    let port = lab.port();
+    let mut agent = lab.twin(port);
+    agent.await_port(port);
+    let target = Target::agent(&[(GUEST, port).into()], lab::DEADLINE).unwrap();
+    let departures = [
+        ("responder/early/work-held", "silence until the initiator's first FPDU\ngot: 44 bytes"),
+        ("responder/early/work-held-in-revision-1", "got: 44 bytes"),
+        ("responder/crc/checked-before-placement", "got: [ 0x74, 0x77"),
+        ("initiator/rdmap/completed-in-order", "got: Sent"),
+        ("initiator/send/opcodes", "got: Stag(0x00000000)"),
+        ("initiator/terminate/reaches-ulp", "no asynchronous event"),
+    ];
+    // A Reply with that much private data crashes the kernel.
+    let cases = Case::all().filter(|it| !it.matches("initiator/startup/private-data-51"));
+    let options = Options { disruptive: true, ..options() };
+    let report = suite::run(&target, &Vec::from_iter(cases), &options, |_| ());
+    let expected = [EXPECTED, include_str!("../siw-agent.expected-failures")].concat();
+    judge(&report, &expected, &departures, 270);
+    assert!(report.device.as_ref().is_some_and(|it| it.starts_with("siw0, vendor 0x626d74")));
+
+    // Each skip is for something that siw lacks, or that the verbs cannot express.
+    let lacks = [
+        "has no atomics",
+        "has no Immediate Data",
+        "does not ask for markers",
+        "markers/generated, which failed",
+        "does not set flag A",
+        "does not take this type",
+        "does not take that much",
+        "crc/on-by-default, which failed",
+        "enhanced/no-negotiation, which failed",
+        "early/work-held, which failed",
+        "a stream that is half closed",
+    ];
+    for it in report.outcomes.iter().filter(|it| it.verdict == Verdict::Skip) {
+        assert!(lacks.iter().any(|lack| it.detail.ends_with(lack)), "{:?}: {}", it.case, it.detail);
+    }
 }
 
 #[test]
@@ -84,10 +133,17 @@ fn options() -> Options {
     Options { timeout: Duration::from_secs(15), ..Options::default() }
 }
 
-/// Runs every case that is not disruptive. Each of `departures` must be found, in these words.
+const EXPECTED: &str = include_str!("../siw.expected-failures");
+
+/// Runs every case that is not disruptive.
 fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
-    let expected: ExpectedFailures = include_str!("../siw.expected-failures").parse().unwrap();
     let report = suite::run(target, &Vec::from_iter(Case::all()), &options(), |_| ());
+    judge(&report, EXPECTED, departures, least_passed);
+}
+
+/// Only the `expected` cases may fail. Each of `departures` must be found, in these words.
+fn judge(report: &Report, expected: &str, departures: &[(&str, &str)], least_passed: usize) {
+    let expected: ExpectedFailures = expected.parse().unwrap();
     assert_eq!(report.lost, None);
 
     let is_surprise = |it: &&Outcome| match it.verdict {
@@ -100,23 +156,25 @@ fn check(target: &Target, departures: &[(&str, &str)], least_passed: usize) {
         .map(|it| format!("{:?}: {}", it.case, it.detail))
         .partition(|it| it.ends_with("and no Terminate"));
     assert_eq!(surprises, [""; 0]);
-    assert!(cut.len() <= 3, "{cut:#?}");
+    for role in [Role::Responder, Role::Initiator].map(|it| it.to_string()) {
+        assert!(cut.iter().filter(|it| it.starts_with(&role)).count() <= 3, "{cut:#?}");
+    }
 
     for &(topic, evidence) in departures {
-        let outcome = report.outcomes.iter().find(|it| it.case.topic() == topic);
+        let outcome = report.outcomes.iter().find(|it| it.case.name().ends_with(topic));
         let Outcome { verdict, detail, .. } = outcome.unwrap();
         assert!(
             *verdict == Verdict::Fail && detail.contains(evidence),
             "{topic}: {verdict}: {detail}"
         );
     }
-    let counts = [Verdict::Pass, Verdict::Fail, Verdict::Skip].map(|it| report.count(it));
-    println!("{target:?}: {counts:?} pass, fail and skip; bare closes: {cut:#?}");
+    println!("{}, with these bare closes: {cut:#?}", report.target);
+    for role in [Role::Responder, Role::Initiator] {
+        let outcomes = report.outcomes.iter().filter(|it| it.case.role() == role);
+        let counts = outcomes.counts_by(|it| (it.verdict.to_string(), it.skipped));
+        println!("{role}: {:?}", BTreeMap::from_iter(counts));
+    }
     let failed = report.outcomes.iter().filter(|it| it.verdict == Verdict::Fail);
-    println!(
-        "failed: {:?}\nskipped: {:?}",
-        Vec::from_iter(failed.map(|it| it.case)),
-        report.skips()
-    );
-    assert!(counts[0] >= least_passed, "{counts:?}");
+    println!("failed: {:?}", Vec::from_iter(failed.map(|it| it.case)));
+    assert!(report.count(Verdict::Pass) >= least_passed);
 }

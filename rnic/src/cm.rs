@@ -14,11 +14,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use nix::{
-    libc::{self, sockaddr_storage},
-    sys::signal::SigSet,
-};
-use socket2::{SockAddr, SockAddrStorage};
+use nix::{libc, sys::signal::SigSet};
+use socket2::SockAddr;
 
 use crate::{ffi::*, terms::Terms};
 
@@ -291,11 +288,9 @@ impl Call {
 ///
 /// The private data must be null or readable.
 unsafe fn from_conn_param(raw: &rdma_conn_param) -> Terms {
-    let bytes =
-        ptr::slice_from_raw_parts(raw.private_data.cast::<u8>(), raw.private_data_len.into());
     Terms {
         // SAFETY: the caller's promise.
-        private_data: Bytes::copy_from_slice(unsafe { bytes.as_ref() }.unwrap_or_default()),
+        private_data: Bytes::copy_from_slice(unsafe { raw.private_data() }),
         responder_resources: raw.responder_resources,
         initiator_depth: raw.initiator_depth,
     }
@@ -307,14 +302,4 @@ fn short_len(bytes: &[u8]) -> io::Result<u8> {
 
 fn millis(duration: Duration) -> c_int {
     duration.as_millis().try_into().unwrap_or(c_int::MAX).max(1)
-}
-
-fn socket_addr(raw: sockaddr_storage) -> Option<SocketAddr> {
-    let mut storage = SockAddrStorage::zeroed();
-    let len = storage.size_of();
-    // SAFETY: the storage is a `sockaddr_storage`, and all of it is initialised.
-    unsafe {
-        *storage.view_as() = raw;
-        SockAddr::new(storage, len).as_socket()
-    }
 }

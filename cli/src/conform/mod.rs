@@ -5,7 +5,6 @@ mod show;
 use std::{
     fs::{self, File},
     io::{self, ErrorKind, Write},
-    net::TcpListener,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
@@ -29,6 +28,7 @@ use crate::{
 #[command(after_help = "\
 Examples:
   iwarp conform                        This stack, in both roles, on loopback
+  iwarp conform --agent HOST           The device under `iwarp agent` there, in both roles
   iwarp conform --connect SERVER       A responder that runs `rping -s -P`
   iwarp conform --listen 0.0.0.0       An initiator that runs `rping -c` in a loop
   iwarp conform --list early 5044/4.3  The cases with that name or in that section
@@ -38,13 +38,16 @@ pub(crate) struct Arguments {
     /// Run only these cases: part of a name, or a section such as 5044 or 5044/7.1
     #[arg(value_name = "CASE")]
     patterns: Vec<String>,
+    /// Test the device under the `iwarp agent` there, in both roles [default port: 7174]
+    #[arg(long, value_name = address::SYNTAX, conflicts_with_all = ["connect", "listen"])]
+    agent: Option<Address>,
     /// Test the responder there, which runs `rping -s -P` [default port: 7174]
     #[arg(long, value_name = address::SYNTAX, conflicts_with = "listen")]
     connect: Option<Address>,
     /// Test the initiator that connects here, which runs `rping -c` in a loop [default port: 7174]
     #[arg(long, value_name = address::SYNTAX)]
     listen: Option<Address>,
-    /// What the report calls the device under test, such as its model and firmware
+    /// What the report calls the device under test, such as its model [default: what an agent says]
     #[arg(long, value_name = "TEXT")]
     device: Option<String>,
     /// List the cases, and run none
@@ -153,15 +156,17 @@ fn select(arguments: &Arguments) -> Result<Vec<Case>> {
 }
 
 fn target(arguments: &Arguments) -> Result<Target> {
+    if let Some(address) = &arguments.agent {
+        let target = Target::agent(&address.resolve(rping::PORT)?, arguments.timeout);
+        return target.context("reaching the agent");
+    }
     if let Some(address) = &arguments.connect {
         return Ok(Target::responder(address.resolve(rping::PORT)?));
     }
     let Some(address) = &arguments.listen else {
         return Ok(Target::own());
     };
-    let addresses = address.resolve(rping::PORT)?;
-    let listener =
-        TcpListener::bind(&addresses[..]).with_context(|| format!("listening on {addresses:?}"))?;
+    let listener = address.listen(rping::PORT)?;
     let local = listener.local_addr()?;
     _ = writeln!(io::stderr(), "listening on {local} for `rping -c` in a loop");
     Ok(Target::initiator(listener))

@@ -1,5 +1,6 @@
 //! The `iwarp` command on loopback, as a user runs it.
 
+mod agent;
 mod failures;
 mod interrupts;
 mod perf;

@@ -8,13 +8,15 @@ use std::sync::{
 use super::{
     check::{Check, Stop},
     options::Options,
+    ulp::Application,
 };
 
 pub(super) struct Health<'a> {
     pub(super) options: &'a Options,
-    /// Whether the target is other than our own stack.
+    pub(super) application: Application,
+    /// Whether the target is other than our own stack, so that it may die, hang or have siw's races.
     pub(super) foreign: bool,
-    /// Held by the one case that is starting a connection to a foreign target.
+    /// Held by the one case that is starting a connection to rping.
     pub(super) turn: Mutex<()>,
     /// How many connections to the target are open.
     pub(super) open: AtomicUsize,
@@ -42,10 +44,11 @@ impl Drop for Lease<'_> {
 }
 
 impl<'a> Health<'a> {
-    pub(super) fn new(options: &'a Options, foreign: bool) -> Self {
+    pub(super) fn new(options: &'a Options, application: Application) -> Self {
         Self {
             options,
-            foreign,
+            application,
+            foreign: application != Application::Own,
             turn: Mutex::new(()),
             open: AtomicUsize::new(0),
             met: AtomicBool::new(false),
@@ -66,7 +69,9 @@ impl<'a> Health<'a> {
     /// Records that the target has died or hung.
     pub(super) fn lose(&self, what: &str, cause: &str) -> Stop {
         let hint = match self.accepted.load(Ordering::Relaxed) {
-            1 => "; it served one connection only, as `rping -s` does without -P",
+            1 if self.application == Application::Rping => {
+                "; it served one connection only, as `rping -s` does without -P"
+            }
             _ => "",
         };
         let why = self.lost.get_or_init(|| match self.met.load(Ordering::Relaxed) {

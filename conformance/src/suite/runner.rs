@@ -34,11 +34,17 @@ pub fn run(
     let (driver, started) = (&*target.driver, SystemTime::now());
     let run = Run {
         driver,
-        health: Health::new(options, driver.is_foreign()),
-        opening: OnceLock::new(),
+        health: Health::new(options, driver.application()),
+        openings: Default::default(),
         outcomes: Case::all().map(|it| (it.name(), OnceLock::new())).collect(),
     };
-    let probe = || cases.first().map(|case| run.probe(case.role()));
+    let is_tested = |role: &Role| cases.iter().any(|case| case.role() == *role);
+    let probe = || {
+        [Role::Responder, Role::Initiator]
+            .into_iter()
+            .filter(is_tested)
+            .for_each(|role| run.probe(role))
+    };
     probe();
     let next = AtomicUsize::new(0);
     thread::scope(|scope| {
@@ -64,8 +70,8 @@ pub fn run(
 struct Run<'a> {
     driver: &'a dyn Driver,
     health: Health<'a>,
-    /// How connections with a foreign target open.
-    opening: OnceLock<Opening>,
+    /// How connections with a foreign target open, for each role.
+    openings: [OnceLock<Opening>; 2],
     outcomes: HashMap<String, OnceLock<Outcome>>,
 }
 
@@ -90,7 +96,7 @@ impl Run<'_> {
 
     fn judge(&self, case: Case) -> Outcome {
         let needs = |topic: &str| self.needs(Case::named(case.role(), topic));
-        let opening = *self.opening.get().unwrap_or(&Opening::PeerToPeer);
+        let opening = *self.openings[case.role() as usize].get().unwrap_or(&Opening::PeerToPeer);
         let mut trial = Trial::new(self.driver, &self.health, case.role(), opening, &needs);
         let ready = self.ready(case);
         let start = Instant::now();
@@ -136,7 +142,8 @@ impl Run<'_> {
         if !self.health.foreign {
             return;
         }
-        let known = self.opening.get().map(std::slice::from_ref);
+        let settled = &self.openings[role as usize];
+        let known = settled.get().map(std::slice::from_ref);
         let openings = known.unwrap_or(&Opening::ALL);
         let works = |opening: &&Opening| {
             let mut trial = Trial::new(self.driver, &self.health, role, **opening, &|_| Ok(()));
@@ -159,6 +166,6 @@ impl Run<'_> {
             }
         };
         let found = openings.iter().find(works).unwrap_or(&openings[0]);
-        self.opening.get_or_init(|| *found);
+        settled.get_or_init(|| *found);
     }
 }

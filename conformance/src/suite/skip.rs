@@ -19,6 +19,8 @@ pub enum SkipReason {
     Application,
     /// The target lacks an optional feature, or has taken another lawful choice.
     Optional,
+    /// It needs what libibverbs and librdmacm cannot express.
+    Verbs,
 }
 
 impl SkipReason {
@@ -28,10 +30,11 @@ impl SkipReason {
             Self::Prerequisite => "Fix the failure that each one names.",
             Self::Disruptive => "Pass --disruptive, if you can afford to reboot the target's host.",
             Self::ClosedBuffer => {
-                "Run rdma-core's rping, which opens its buffers to Reads and Writes."
+                "Run `iwarp agent`, or rdma-core's rping, which opens its buffers to Reads and Writes."
             }
-            Self::Application => {
-                "These need an application that the suite directs, so they run against this stack alone."
+            Self::Application => "Run `iwarp agent` on the target's host, and pass --agent.",
+            Self::Verbs => {
+                "None: no program on libibverbs can do this, so it runs against this stack alone."
             }
             Self::Optional => "Turn it on if the target has it; lacking it is lawful.",
         }
@@ -46,6 +49,7 @@ impl fmt::Display for SkipReason {
             Self::ClosedBuffer => "a closed buffer",
             Self::Application => "beyond rping",
             Self::Optional => "an optional feature",
+            Self::Verbs => "beyond the verbs",
         })
     }
 }

@@ -10,14 +10,15 @@ use std::{
 use iwarp::Tap;
 
 use super::{
-    check::{Check, Stop, fail, setup},
+    check::{Check, Stop, ensure, fail, setup, skip},
     health::Health,
     role::Role,
-    session::Session,
+    session::{SINK, Session, came},
+    skip::SkipReason,
     target::driver::{Driver, Endpoint, Patience},
-    ulp::{App, Settings},
+    ulp::{App, Application, Settings, Work},
 };
-use crate::peer::{self, Error, FrameKind, Peer, RtrSet};
+use crate::peer::{self, Error, FrameKind, Opcode, Peer, RtrSet};
 
 pub(super) struct Trial<'a> {
     /// The target's role.
@@ -74,8 +75,16 @@ impl<'a> Trial<'a> {
         }
     }
 
-    pub(super) fn is_own(&self) -> bool {
-        !self.health.foreign
+    pub(super) fn application(&self) -> Application {
+        self.health.application
+    }
+
+    /// Skips the case if the ULP is a program on the verbs, which have no way to do `what`.
+    pub(super) fn beyond_verbs(&self, what: &str) -> Check {
+        match self.application() {
+            Application::Agent => skip(SkipReason::Verbs, &format!("the verbs cannot {what}")),
+            _ => Ok(()),
+        }
     }
 
     /// Skips the case unless another, besides its prerequisite, passes.
@@ -99,7 +108,7 @@ impl<'a> Trial<'a> {
         let health = self.health;
         let options = health.options;
         let take_turn = || health.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut turn = health.foreign.then(take_turn);
+        let mut turn = (health.application == Application::Rping).then(take_turn);
         let stream = self.connect()?;
         let peer = Peer::new(stream).and_then(|it| it.tap(&self.tap, self.role == Role::Responder));
         let peer = peer.map_err(|error| Stop::Inconclusive(Error::Io(error).to_string()))?;
@@ -137,10 +146,7 @@ impl<'a> Trial<'a> {
     pub(super) fn open_with(&mut self, change: impl Change) -> Check<Session<'a>> {
         let mut s = self.started(change)?;
         setup(s.begin())?;
-        // Linux siw sends no Terminate for a fault that finds it still inside its last send.
-        if !self.is_own() {
-            thread::sleep(s.options.quiet / 5);
-        }
+        self.pause();
         Ok(s)
     }
 
@@ -164,10 +170,32 @@ impl<'a> Trial<'a> {
     }
 
     pub(super) fn app_with(&mut self, change: impl Change) -> Check<(Session<'a>, Box<dyn App>)> {
-        let (mut s, app) = self.dial_app()?;
+        let (mut s, mut app) = self.dial_app()?;
         change(&mut s)?;
-        setup(s.start().and_then(|()| s.exchange_rtr()))?;
+        setup(s.start().and_then(|()| self.first_fpdu(&mut s, &mut *app)))?;
         Ok((s, app))
+    }
+
+    /// Has the initiator send its first FPDU, before which the responder may send none. That is the
+    /// RTR if one was agreed, and otherwise a message that changes nothing.
+    pub(super) fn first_fpdu(&self, s: &mut Session<'_>, app: &mut dyn App) -> Check {
+        match (s.rtr(), self.role) {
+            (Some(_), _) => s.exchange_rtr()?,
+            (None, Role::Responder) => s.sync()?,
+            (None, Role::Initiator) => {
+                app.post(Work::Write(&[], SINK))?;
+                let first = s.any_but_rtr();
+                ensure(
+                    first.as_ref().is_ok_and(|it| it.is(Opcode::Write)),
+                    "a Write",
+                    came(first),
+                )?;
+                app.completion()?;
+            }
+        }
+        app.established()?;
+        self.pause();
+        Ok(())
     }
 
     /// The pcap file of the case's connections, if it made any.
@@ -177,11 +205,20 @@ impl<'a> Trial<'a> {
         (bytes.len() > FILE_HEADER).then_some(bytes)
     }
 
+    /// Linux siw sends no Terminate for a fault that finds it still inside its last send.
+    fn pause(&self) {
+        if self.health.foreign {
+            thread::sleep(self.health.options.quiet / 5);
+        }
+    }
+
     fn connect(&mut self) -> Check<TcpStream> {
         let health @ Health { options, open, met, .. } = self.health;
         health.alive()?;
         let limit = match (self.role, met.load(Ordering::Relaxed)) {
-            (Role::Initiator, false) if health.foreign => options.startup_limit,
+            (Role::Initiator, false) if health.application == Application::Rping => {
+                options.startup_limit
+            }
             (Role::Initiator, _) => 3 * options.timeout,
             (Role::Responder, _) => options.timeout,
         };

@@ -5,6 +5,17 @@ use std::time::Duration;
 use super::check::{Check, fail};
 use crate::peer::{Address, Atomic, Frame, RtrSet, Stag, TerminateCode};
 
+/// What runs on the implementation, and so what a case can have it do.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Application {
+    /// Stock rping, which cannot be directed.
+    Rping,
+    /// `iwarp agent`, which does all that the verbs can express.
+    Agent,
+    /// The suite itself, on our own library.
+    Own,
+}
+
 /// How the ULP sets its connections up. `None` leaves the target's default, and a target that the
 /// suite cannot direct ignores all of it.
 #[derive(Clone, Default)]
@@ -23,8 +34,17 @@ pub(super) struct Settings {
 /// The target's end of one connection, for a case to direct. What the target cannot express skips
 /// the case.
 pub(super) trait App {
+    /// Waits until the ULP is told that the connection is up.
+    fn established(&mut self) -> Check;
+
     /// Opens a copy of `bytes` to the suite.
     fn expose(&mut self, bytes: &[u8], access: iwarp::Access) -> Check<Address>;
+
+    /// Like [`expose`](Self::expose), under an STag that the suite is sure to be allowed to
+    /// invalidate. Gives `None` if the target has no such STags.
+    fn expose_window(&mut self, bytes: &[u8], access: iwarp::Access) -> Check<Option<Address>> {
+        self.expose(bytes, access).map(Some)
+    }
 
     /// Takes back what [`expose`](Self::expose) opened last, and gives its bytes.
     fn revoke(&mut self) -> Check<Vec<u8>>;
@@ -36,8 +56,9 @@ pub(super) trait App {
     /// The next completion, which must be a success.
     fn completion(&mut self) -> Check<Completion>;
 
-    /// The code of the Terminate that the next completion must have failed with.
-    fn terminated(&mut self) -> Check<TerminateCode>;
+    /// Checks that the next completion has failed, and not as for a graceful close. Gives the code
+    /// of the Terminate, if the ULP's interface has a place for it.
+    fn terminated(&mut self) -> Check<Option<TerminateCode>>;
 
     /// The suite's startup frame, as the ULP is shown it.
     fn peer_frame(&mut self) -> Check<Frame>;
@@ -74,7 +95,8 @@ pub(super) enum Completion {
     Read(Vec<u8>),
     Fetched(u64),
     Received(Vec<u8>),
-    Immediate(u64),
+    /// All 8 bytes, or the 4 that the verbs have room for.
+    Immediate(Vec<u8>),
     /// The peer's graceful close has flushed a receive.
     Closed,
 }

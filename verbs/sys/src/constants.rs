@@ -16,6 +16,7 @@ constants! {
         IBV_DEVICE_SRQ_RESIZE = 1 << 13,
         IBV_DEVICE_MEM_WINDOW = 1 << 17,
         IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
         IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
     }
     "How far atomics are atomic." {

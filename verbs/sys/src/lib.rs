@@ -9,7 +9,11 @@ mod constants;
 mod device;
 #[cfg(test)]
 mod layout;
+#[cfg(feature = "load")]
+mod library;
 mod objects;
 mod work;
 
+#[cfg(feature = "load")]
+pub use crate::library::*;
 pub use crate::{cm::*, constants::*, device::*, objects::*, work::*};

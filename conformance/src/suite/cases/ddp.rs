@@ -128,11 +128,12 @@ pub(super) fn untagged() -> Vec<Spec> {
             .check(refused(&[TOO_LONG], |_| Segment::send([1; 17]))),
         must(5041, "7.1", "untagged/too-long-in-later-segment")
             .rule("Every segment is checked against the buffer, not only the first.")
-            .after("untagged/too-long")
             .check(|t| {
+                // A wrong code is left to the case on the first segment.
+                let codes = t.needs("untagged/too-long").map_or(ANY, |()| &[TOO_LONG]);
                 let mut s = t.open()?;
                 s.send_all(Segment::send([1; 24]).split(12));
-                s.terminated(&[TOO_LONG]).map(drop)
+                s.terminated(codes).map(drop)
             }),
         must(5041, "4.4", "untagged/header-cut-short")
             .rule("A ULPDU that ends inside its DDP header draws a Terminate.")
@@ -225,7 +226,7 @@ pub(super) fn tagged() -> Vec<Spec> {
             .rule("A Write that ends one byte beyond its buffer draws a Terminate.")
             .after(PLACED)
             .check(|t| {
-                if !t.is_own() && t.role == Responder {
+                if t.application() == Application::Rping && t.role == Responder {
                     let why = "an rping server does not tell the size of its buffer";
                     return skip(SkipReason::Application, why);
                 }

@@ -148,7 +148,7 @@ pub(super) fn atomics() -> Vec<Spec> {
                 app.post(Work::Read(1, SINK))?;
                 app.post(Work::Atomic(Atomic::fetch_add(1), SINK))?;
                 let request = setup(s.read_request())?;
-                s.sync()?;
+                s.holds_back()?;
                 s.send(Segment::read_response(request.sink, [7]));
                 s.message(Opcode::AtomicRequest).map(drop)
             }),
@@ -177,7 +177,10 @@ pub(super) fn immediates() -> Vec<Spec> {
                 setup(s.message(Opcode::Send))?;
                 let it = s.message(Opcode::Immediate)?;
                 same("queue and MSN", (it.queue, it.msn), (0, Some(2)))?;
-                same("the data", &it.payload[..], VALUE)
+                match t.application() {
+                    Application::Agent if it.payload.len() == 8 => holds(&it.payload, &VALUE[4..]),
+                    _ => same("the data", &it.payload[..], VALUE),
+                }
             }),
         must(7306, "6.3", "immediate/too-short")
             .rule("Immediate Data of fewer than 8 bytes draws a Terminate.")
@@ -244,7 +247,16 @@ fn immediate_delivered(t: &mut Trial<'_>, opcode: Opcode) -> Check {
     s.send(Segment::new(opcode, VALUE));
     let _ = s.sync();
     require(!s.ended_with(&[OPCODE]), NO_IMMEDIATE)?;
-    same("the data", app.completion()?, Completion::Immediate(u64::from_be_bytes(*VALUE)))
+    match app.completion()? {
+        Completion::Immediate(half) if half.len() == 4 => holds(VALUE, &half),
+        other => same("the data", other, Completion::Immediate(VALUE.into())),
+    }
+}
+
+/// The verbs carry 4 bytes of immediate data, and nothing says which half of the 8 those are.
+fn holds(whole: &[u8], half: &[u8]) -> Check {
+    let got = format!("{} against {}", hex::encode(half), hex::encode(whole));
+    ensure(whole.chunks(4).any(|it| it == half), "the data of the verbs in one half", got)
 }
 
 fn immediate_refused(t: &mut Trial<'_>, len: usize) -> Check {

@@ -4,7 +4,7 @@ use iwarp_rdmap::mpa::{MARKER_INTERVAL, MAX_ULPDU};
 
 use super::{
     prelude::*,
-    startup::{BAD_CRC, set},
+    startup::{BAD_CRC, client_server, set},
 };
 use crate::peer::{Fpdu, Marker, TerminateCode};
 
@@ -183,10 +183,13 @@ pub(super) fn markers() -> Vec<Spec> {
             .after("markers/generated")
             .check(|t| {
                 t.ulp.rtr = Some(RtrSet::empty());
-                let (mut s, mut app) = t.app_with(|s| {
-                    s.ours.markers = true;
-                    super::startup::client_server(s)
-                })?;
+                let (mut s, mut app) = t.dial_app()?;
+                s.ours.markers = true;
+                // Without an RTR, the long FPDU is the target's first, and so has a leading marker.
+                if s.role == Responder {
+                    client_server(&mut s)?;
+                }
+                setup(s.start().and_then(|()| s.exchange_rtr()))?;
                 if s.role == Responder {
                     s.send(Segment::write(NOWHERE, []));
                 }

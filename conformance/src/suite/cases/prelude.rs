@@ -12,6 +12,6 @@ pub(super) use crate::{
         skip::SkipReason,
         spec::{Spec, must, should},
         trial::Trial,
-        ulp::{Completion, Work},
+        ulp::{Application, Completion, Work},
     },
 };

@@ -1,7 +1,10 @@
 //! Sends, Writes and Reads, their order, and the checks on them (RFC 5040).
 
 use super::{enhanced::depths_of, prelude::*};
-use crate::{peer::ReadRequest, suite::session::exchange::text};
+use crate::{
+    peer::ReadRequest,
+    suite::{session::exchange::text, ulp::App},
+};
 
 const ANSWERED: &str = "read/answered";
 
@@ -205,7 +208,7 @@ pub(super) fn errors() -> Vec<Spec> {
             .after("send/invalidate")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                let send = Segment::send_invalidate(app.expose(DATA, Access::READ)?.stag, []);
+                let send = Segment::send_invalidate(for_invalidation(&mut *app)?.0.stag, []);
                 app.post_receive(0).and_then(|()| app.post_receive(0))?;
                 s.send(send.clone());
                 s.refused(send, INVALIDATE)
@@ -284,7 +287,7 @@ pub(super) fn errors() -> Vec<Spec> {
 fn if_open(t: &mut Trial<'_>, access: fn(&mut Session<'_>) -> Check) -> Check {
     let mut s = t.open()?;
     let outcome = access(&mut s);
-    if s.ended_with(&[SOURCE_STAG, RIGHTS, SINK_STAG]) && !t.is_own() {
+    if s.ended_with(&[SOURCE_STAG, RIGHTS, SINK_STAG]) && t.application() == Application::Rping {
         return skip(
             SkipReason::ClosedBuffer,
             "the target's rping does not open its buffer that far",
@@ -312,9 +315,25 @@ fn in_order(t: &mut Trial<'_>, messages: &[&[u8]]) -> Check {
 
 fn invalidated(t: &mut Trial<'_>, opcode: Opcode) -> Check {
     let (mut s, mut app) = t.app()?;
-    let at = app.expose(DATA, Access::WRITE)?;
+    let (at, is_window) = for_invalidation(&mut *app)?;
     app.post_receive(DATA.len())?;
     s.send(Segment { stag: at.stag, ..Segment::new(opcode, DATA) });
-    same("a message", &app.received()?[..], DATA)?;
+    let received = app.received();
+    if received.is_err() && !is_window && s.terminated(INVALIDATE).is_ok() {
+        return skip(
+            SkipReason::Verbs,
+            "the device has no windows, and lets no region be invalidated",
+        );
+    }
+    same("a message", &received?[..], DATA)?;
     s.refused(Segment::write(at, DATA), BAD_SINK)
+}
+
+/// Memory that is open to Writes, and whether it is a window. The verbs do not say that a peer can
+/// invalidate anything else.
+fn for_invalidation(app: &mut dyn App) -> Check<(Address, bool)> {
+    Ok(match app.expose_window(DATA, Access::WRITE)? {
+        Some(at) => (at, true),
+        None => (app.expose(DATA, Access::WRITE)?, false),
+    })
 }

@@ -45,10 +45,10 @@ pub(super) fn cases() -> Vec<Spec> {
             .rule("Once an STag is revoked, even the rest of a Write that has begun is refused.")
             .check(|t| {
                 let (mut s, mut app) = t.app()?;
-                let at = app.expose(&[0; 20], Access::WRITE)?;
+                let at = app.expose(&[0; 20], Access::READ | Access::WRITE)?;
                 let mut halves = Segment::write(at, DATA).split(10);
                 s.send(halves.remove(0));
-                setup(s.sync())?;
+                setup(s.read(at, 1))?;
                 app.revoke()?;
                 s.refused(halves.remove(0), CLOSED_SINK)
             }),

@@ -32,8 +32,18 @@ pub(super) fn frames() -> Vec<Spec> {
         must(5044, "7.1.1", "startup/request-reject-bit-ignored")
             .rule("The R bit of a Request is not checked.")
             .only(Responder)
-            .after("startup/reserved-bits-zero")
-            .check(|t| t.carries_on(|s| set(&mut s.ours.reject, true))),
+            .check(|t| {
+                let echoes = t.needs("startup/reserved-bits-zero").is_err();
+                let mut s = t.dial()?;
+                s.ours.reject = true;
+                let started = s.start();
+                // Where flags are echoed, only what follows shows whether the Reply rejects.
+                if !(echoes && s.is_rejected()) {
+                    started?;
+                }
+                s.theirs.reject = false;
+                s.begin().and_then(|()| s.ping())
+            }),
         must(5044, "7.1.1", "startup/wrong-key")
             .rule("A frame that opens with anything but the key closes the connection.")
             .check(garbled(|frame| {
@@ -229,7 +239,10 @@ pub(super) fn early() -> Vec<Spec> {
             .only(Initiator)
             .check(|t| {
                 t.ulp.rtr = Some(RtrSet::empty());
-                let (mut s, mut app) = t.app()?;
+                let (mut s, mut app) = t.dial_app()?;
+                setup(s.start())?;
+                require(s.rtr().is_none(), "the target opens with an RTR")?;
+                setup(app.established())?;
                 app.post_receive(DATA.len())?;
                 s.send(Segment::send(DATA));
                 same("a message", &app.received()?[..], DATA)

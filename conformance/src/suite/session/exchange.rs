@@ -8,15 +8,13 @@ use iwarp::RemoteBuffer;
 use super::Session;
 use crate::{
     peer::{Address, Opcode, Segment, Stag},
-    rping,
+    rping::{self, DEFAULT_SIZE as SIZE},
     suite::{
         check::{Check, ensure, fail, same},
         role::Role,
+        ulp::Application,
     },
 };
-
-/// rping's default size. Its server takes no more than it was started with.
-pub(crate) const SIZE: u32 = 64;
 
 /// What the suite advertises to a server. The offset needs all 64 bits.
 pub(crate) const ADVERTISED: Address =
@@ -86,7 +84,9 @@ impl Session<'_> {
             return fail("an rping message of 16 bytes", send);
         };
         self.rping.steps += 1;
-        if self.role == Role::Initiator && self.rping.region.is_none() {
+        let advertises =
+            self.role == Role::Initiator || self.health.application == Application::Agent;
+        if advertises && self.rping.steps == 1 {
             let RemoteBuffer { stag, offset, len } = rping::advertised(message);
             ensure(len >= 24, "an rping buffer of 24 bytes or more", len)?;
             self.rping.region = Some((Address { stag, offset }, len as u32));

@@ -75,6 +75,12 @@ impl Session<'_> {
         self.read(NOWHERE, 0).map(drop)
     }
 
+    /// Checks that the target sends no more requests while its first is unanswered. A foreign one is
+    /// only watched, since its responses may wait behind the request that it holds back.
+    pub(crate) fn holds_back(&mut self) -> Check {
+        if self.health.foreign { self.quiet("the first Read is answered") } else { self.sync() }
+    }
+
     /// Checks that nothing comes for a while.
     pub(crate) fn quiet(&mut self, until: &str) -> Check {
         match self.watch(self.options.quiet) {

@@ -57,8 +57,8 @@ pub(crate) struct Session<'a> {
 #[derive(Default)]
 struct Rping {
     steps: u32,
-    /// A buffer of the target's that is open to Reads and Writes, and its least size: a client's
-    /// first advertisement, or the sink of a server's first Read.
+    /// A buffer of the target's that is open to Reads and Writes, and its least size: the first that a
+    /// client or an agent advertises, or the sink of a server's first Read.
     region: Option<(Address, u32)>,
 }
 
@@ -210,6 +210,14 @@ impl<'a> Session<'a> {
                 Err(Error::TimedOut(_)) => return Err(Error::TimedOut(timeout)),
                 other => return other,
             }
+        }
+    }
+
+    /// The next segment, but for a Read RTR that was never agreed.
+    pub(crate) fn any_but_rtr(&mut self) -> Result<Segment, Error> {
+        match self.any()? {
+            rtr if rtr.is(Opcode::ReadRequest) && self.absorb(&rtr) => self.any(),
+            other => Ok(other),
         }
     }
 

@@ -7,17 +7,14 @@ use crate::suite::{
     options::Options,
     role::Role,
     skip::SkipReason,
-    ulp::{App, Settings},
+    ulp::{App, Application, Settings},
 };
 
 /// A way to reach an implementation and its ULP.
 pub(crate) trait Driver: Send + Sync {
     fn plays(&self, role: Role) -> bool;
 
-    /// Whether it is other than our own stack. A foreign target may die, hang or have siw's races.
-    fn is_foreign(&self) -> bool {
-        true
-    }
+    fn application(&self) -> Application;
 
     /// Where it is, and what runs there.
     fn describe(&self) -> String;

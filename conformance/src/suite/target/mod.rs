@@ -1,21 +1,25 @@
 //! What is tested. Each kind of target is one [`Driver`].
 
+mod agent;
+mod agent_app;
 pub(super) mod driver;
 mod own;
 mod own_app;
 mod own_rping;
+mod remote;
 mod rping;
 mod tcp;
 
 use std::{
-    fmt,
+    fmt, io,
     net::{SocketAddr, TcpListener, TcpStream},
     sync::OnceLock,
+    time::Duration,
 };
 
 use iwarp_engine::port_mapper::Answerer;
 
-use self::{driver::Driver, own::Own, rping::Rping};
+use self::{agent::Agent, driver::Driver, own::Own, rping::Rping};
 use super::role::Role;
 
 /// The implementation under test.
@@ -55,8 +59,15 @@ impl Target {
         Self { _port_mapper, ..Self::new(Rping::Client(listener, OnceLock::new())) }
     }
 
-    /// Names the device for the report, such as `Chelsio T62100, firmware 1.27`. Nothing on the wire
-    /// tells it.
+    /// The device under the [agent](crate::agent) at one of these addresses, in both roles. It fails
+    /// unless the agent answers within `timeout`, and has an iWARP device that leads back here.
+    pub fn agent(addresses: &[SocketAddr], timeout: Duration) -> io::Result<Self> {
+        let (agent, device) = Agent::find(addresses, timeout)?;
+        Ok(Self::new(agent).device(device))
+    }
+
+    /// Names the device for the report, such as `Chelsio T62100, firmware 1.27`. Only an agent can
+    /// tell it otherwise.
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
     }

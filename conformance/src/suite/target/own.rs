@@ -24,7 +24,7 @@ use crate::suite::{
     check::Check,
     options::Options,
     role::Role,
-    ulp::{App, Settings},
+    ulp::{App, Application, Settings},
 };
 
 /// The stack, behind a relay that is given each connection to it.
@@ -54,8 +54,8 @@ impl Driver for Own {
         true
     }
 
-    fn is_foreign(&self) -> bool {
-        false
+    fn application(&self) -> Application {
+        Application::Own
     }
 
     fn describe(&self) -> String {

@@ -22,6 +22,14 @@ pub(super) struct OwnApp {
 }
 
 impl App for OwnApp {
+    fn established(&mut self) -> Check {
+        let timeout = self.timeout;
+        self.connection()?
+            .established(timeout)
+            .map(drop)
+            .or_else(|error| fail("a connection", error))
+    }
+
     fn expose(&mut self, bytes: &[u8], access: Access) -> Check<Address> {
         let buffer = Buffer::from(bytes.to_vec());
         let exposed = local(self.connection()?.expose(buffer, access))?;
@@ -60,7 +68,8 @@ impl App for OwnApp {
         let bytes = memory.as_slice().unwrap_or_default().to_vec();
         Ok(match result.or_else(|error| fail("a completion without error", error))? {
             Outcome::Received(it) => {
-                it.immediate.map_or(Completion::Received(bytes), Completion::Immediate)
+                let immediate = |data: u64| Completion::Immediate(data.to_be_bytes().into());
+                it.immediate.map_or(Completion::Received(bytes), immediate)
             }
             Outcome::Fetched(original) => Completion::Fetched(original),
             Outcome::Closed => Completion::Closed,
@@ -69,9 +78,9 @@ impl App for OwnApp {
         })
     }
 
-    fn terminated(&mut self) -> Check<TerminateCode> {
+    fn terminated(&mut self) -> Check<Option<TerminateCode>> {
         match self.any_completion()?.result {
-            Err(iwarp::Error::Terminated(terminate)) => Ok(terminate.code),
+            Err(iwarp::Error::Terminated(terminate)) => Ok(Some(terminate.code)),
             other => fail("the ULP to be told of a Terminate", format!("{other:?}")),
         }
     }

@@ -6,10 +6,7 @@ use iwarp::{
     Access, Buffer, Completion, CompletionQueue, Connection, Exposed, Kind, RemoteBuffer, Work,
 };
 
-use crate::{
-    rping::{self, MESSAGE_LEN},
-    suite::session::exchange::SIZE,
-};
+use crate::rping::{self, DEFAULT_SIZE as SIZE, MESSAGE_LEN};
 
 /// Our stack's end of a connection.
 pub(super) struct End {

@@ -9,7 +9,11 @@ use super::{
     driver::{Driver, Endpoint, Patience},
     tcp,
 };
-use crate::suite::{options::Options, role::Role, ulp::Settings};
+use crate::suite::{
+    options::Options,
+    role::Role,
+    ulp::{Application, Settings},
+};
 
 pub(super) enum Rping {
     Server(Vec<SocketAddr>),
@@ -20,6 +24,10 @@ pub(super) enum Rping {
 impl Driver for Rping {
     fn plays(&self, role: Role) -> bool {
         matches!(self, Self::Server(_)) == (role == Role::Responder)
+    }
+
+    fn application(&self) -> Application {
+        Application::Rping
     }
 
     fn describe(&self) -> String {

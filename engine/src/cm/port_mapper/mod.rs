@@ -10,6 +10,6 @@ mod query;
 pub use self::{
     answerer::Answerer,
     message::{Kind, Message, PORT},
-    query::{connect, is_present},
+    query::{connect, connect_mapped, is_present},
 };
 pub(crate) use query::{Answer, Query};

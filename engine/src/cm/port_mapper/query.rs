@@ -45,11 +45,13 @@ pub fn connect(peer: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => error,
         result => return result,
     };
-    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
-    let answer = Query::for_dial(&socket, peer).map(|query| query.wait(Query::patience(timeout)));
-    let (Some(Answer::Port(port)), mut mapped) = (answer, peer) else { return Err(refusal) };
-    mapped.set_port(port);
-    socket.connect_timeout(&mapped.into(), timeout).map(|()| socket.into())
+    follow_mapping(peer, timeout)?.ok_or(refusal)
+}
+
+/// Like [`connect`], but asks first. That is for a port that rdma_cm chose, where the host's TCP may have
+/// another listener.
+pub fn connect_mapped(peer: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    follow_mapping(peer, timeout)?.map_or_else(|| TcpStream::connect_timeout(&peer, timeout), Ok)
 }
 
 /// Whether the host of `peer` has a port mapper. Blocks for up to a tenth of `startup_timeout`.
@@ -150,6 +152,13 @@ impl AsFd for Query {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn follow_mapping(peer: SocketAddr, timeout: Duration) -> io::Result<Option<TcpStream>> {
+    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
+    let answer = Query::for_dial(&socket, peer).map(|query| query.wait(Query::patience(timeout)));
+    let Some(Answer::Port(port)) = answer else { return Ok(None) };
+    socket.connect_timeout(&at_port(peer, port).into(), timeout).map(|()| Some(socket.into()))
 }
 
 fn at_port(mut address: SocketAddr, port: u16) -> SocketAddr {
