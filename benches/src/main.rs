@@ -1,5 +1,6 @@
 //! Runs the benchmarks beside their baselines, and writes the tables of docs/performance.md.
 
+mod applications;
 mod bare;
 mod busy;
 mod channel;
@@ -18,6 +19,7 @@ mod scale;
 mod siw;
 mod startup;
 mod traffic;
+mod ucx;
 mod verbs;
 
 use std::time::Duration;
@@ -67,6 +69,8 @@ const GROUPS: &[Group] = &[
     ("startup", startup::run),
     ("channel", channel::run),
     ("verbs", verbs::run),
+    ("applications", applications::run),
+    ("kernel", siw::kernel),
     ("offload", siw::offload),
     ("siw", siw::tcp),
 ];
@@ -81,6 +85,7 @@ fn main() -> Result<()> {
             continue;
         }
         let table = if siw::GROUPS.contains(name) && !siw::is_in_guest() {
+            let rounds = rounds.min(siw::MAX_ROUNDS);
             let mut arguments =
                 vec![name.to_string(), format!("--rounds={rounds}"), format!("--millis={millis}")];
             arguments.extend(only.iter().map(|only| format!("--only={only}")));

@@ -45,6 +45,13 @@ pub(crate) enum Goal {
     None,
 }
 
+impl Unit {
+    /// The unit for messages of `size`, and what one a second is in it.
+    pub(crate) fn of_messages(size: usize) -> (Self, f64) {
+        if size < 1024 { (Self::PerSecond, 1.0) } else { (Self::BytesPerSecond, size as f64) }
+    }
+}
+
 impl Bench {
     pub(crate) fn new(duration: Duration, rounds: u32, only: Option<String>) -> Self {
         Self { duration, rows: Vec::new(), rounds, only }

@@ -12,9 +12,8 @@ use crate::{
     measure::{Bench, Goal, Unit},
     ours::Run,
     programs::{iterations, pair},
+    ucx::{self, OVER_TCP},
 };
-
-const UCX: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo ucx_perftest";
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
     congestion::with_equal_default(|| compare(bench))
@@ -39,10 +38,7 @@ fn compare(bench: &mut Bench) -> Result<()> {
             let rate = ucx(test, run.plan, iterations(ucx(test, run.plan, 500)?, bench.duration))?;
             best = if rate > best.1 { (test, rate) } else { best };
         }
-        let (unit, scale) = match run.plan.size {
-            ..1024 => (Unit::PerSecond, 1.0),
-            size => (Unit::BytesPerSecond, size as f64),
-        };
+        let (unit, scale) = Unit::of_messages(run.plan.size);
         bench.compare(
             (name, &format!("UCX `{}`", best.0)),
             (unit, Goal::AtLeast(goal)),
@@ -60,22 +56,8 @@ fn compare(bench: &mut Bench) -> Result<()> {
     )
 }
 
-/// Operations, or round trips, a second.
-fn ucx(test: &str, plan: Plan, iterations: u64) -> Result<f64> {
-    let Plan { size, depth, latency, .. } = plan;
-    let output = pair(
-        LOOPBACK.server,
-        false,
-        |port| format!("{UCX} -p {port}"),
-        |port| {
-            format!(
-                "{UCX} 127.0.0.1 -p {port} -t {test} -s {size} -O {depth} -n {iterations} -w 100 -f -v"
-            )
-        },
-    )?;
-    // The last column is the overall message rate, in which each half of a round trip counts.
-    let rate: f64 = output.trim().rsplit(',').next().unwrap_or_default().parse().context(output)?;
-    Ok(if latency { rate / 2.0 } else { rate })
+fn ucx(test: &str, Plan { size, depth, .. }: Plan, iterations: u64) -> Result<f64> {
+    ucx::rate(OVER_TCP, test, &format!("-s {size} -O {depth}"), iterations)
 }
 
 /// Round trips a second.

@@ -1,7 +1,7 @@
 //! Other projects' benchmark programs, which must be on the `PATH`.
 
 use std::{
-    fs,
+    env, fs,
     net::{Ipv4Addr, TcpListener},
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -58,6 +58,14 @@ pub(crate) fn unchecked_pair(
     server.wait()?;
     ensure!(output.status.success(), "the client failed: {}", output.stderr.escape_ascii());
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// The start of a command line that gives a program our device.
+pub(crate) fn iwarp_run(options: &str) -> Result<String> {
+    let iwarp = env::current_exe()?.with_file_name("iwarp");
+    ensure!(iwarp.exists(), "run `cargo build --release --bin iwarp` first");
+    let iwarp = iwarp.to_str().context("a path that is not text")?;
+    Ok(format!("{iwarp} run {options} --").replace("  ", " "))
 }
 
 /// What perftest printed for `size`: the median microseconds for half a round trip, or millions of

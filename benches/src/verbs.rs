@@ -1,8 +1,8 @@
 //! perftest under `iwarp run`, beside the Rust API and bare TCP.
 
-use std::{env, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use iwarp_cli::workload::Op;
 
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     ends::LOOPBACK,
     measure::{Bench, Goal, Unit},
     ours::{Run, Style},
-    programs::{iterations, perftest_figure, unchecked_pair},
+    programs::{iterations, iwarp_run, perftest_figure, unchecked_pair},
 };
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
@@ -48,11 +48,8 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 }
 
 fn perftest(command: &str, size: usize, rate: f64, time: Duration) -> Result<f64> {
-    let iwarp = env::current_exe()?.with_file_name("iwarp");
-    ensure!(iwarp.exists(), "run `cargo build --release --bin iwarp` first");
-    let (iwarp, count) =
-        (iwarp.to_str().context("a path that is not text")?, iterations(rate, time));
-    let line = |port| format!("{iwarp} run -- {command} -R -F -s {size} -n {count} -p {port}");
+    let (device, count) = (iwarp_run("")?, iterations(rate, time));
+    let line = |port| format!("{device} {command} -R -F -s {size} -n {count} -p {port}");
     // The library chooses its own congestion control, as the Rust API does.
     let output = unchecked_pair(false, line, |port| format!("{} {}", line(port), LOOPBACK.server))?;
     perftest_figure(&output, size)

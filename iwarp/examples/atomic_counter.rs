@@ -36,7 +36,7 @@ fn config() -> Config {
 /// Gives the counter's value once all clients have left.
 fn serve(listener: &Listener) -> Result<u64> {
     let counter = SharedRegion::new(Buffer::zeroed(8));
-    // Its helper thread serves the first clients while this one waits for the next.
+    // A worker thread serves the first clients while this one waits for the next.
     let queue = CompletionQueue::new()?;
     let mut clients = Vec::new();
     for _ in 0..CLIENTS {

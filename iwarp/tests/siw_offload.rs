@@ -366,7 +366,7 @@ fn dropping_everything_in_mid_transfer_leaves_nothing_behind() {
                 .unwrap();
             near.wait(DEADLINE).unwrap().result.unwrap();
         }
-        // The helpers finish in their own time.
+        // The workers finish in their own time.
         await_no_resources();
     });
 }

@@ -95,7 +95,7 @@ impl Host {
         result.map_err(|cause| _ = self.clock.world.lock().panic.get_or_insert(cause)).ok()
     }
 
-    /// Does the helper thread's job for one turn. Gives false once the run is over.
+    /// Does the worker thread's job for one turn. Gives false once the run is over.
     fn serve(&self, until: Option<Instant>) -> bool {
         let deadline = sim::drive(&self.queue).into_iter().chain(until).min();
         self.clock.world.pause(self.clock.side, deadline)

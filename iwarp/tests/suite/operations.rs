@@ -151,7 +151,7 @@ pub(crate) fn a_fence_waits_for_reads(setup: &Setup) -> Verdict {
 }
 
 pub(crate) fn a_list_leaves_in_one_call(setup: &Setup) -> Verdict {
-    // With no helper, nothing else flushes the list while it is being posted.
+    // With no worker, nothing else flushes the list while it is being posted.
     let (near, configs) = (CompletionQueue::without_helper().unwrap(), setup.configs());
     let (outgoing, listener) = setup.outgoing(&near, &configs);
     let far = queue();
