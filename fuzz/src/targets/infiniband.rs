@@ -47,7 +47,7 @@ fn match_connections(dice: &mut Dice<'_>) {
         let (from, other) = (endpoint(dice), endpoint(dice));
         assert_eq!(
             u8::from(from.dials(other)) + u8::from(other.dials(from)),
-            (from != other).into()
+            u8::from(from != other)
         );
         if dice.is_empty() {
             break;
