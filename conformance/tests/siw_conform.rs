@@ -61,8 +61,9 @@ fn siw_under_the_agent_fails_only_what_is_expected() {
         ("initiator/send/opcodes", "got: Stag(0x00000000)"),
         ("initiator/terminate/reaches-ulp", "no asynchronous event"),
     ];
-    // A Reply with that much private data crashes the kernel.
-    let cases = Case::all().filter(|it| !it.matches("initiator/startup/private-data-51"));
+    // These can crash the kernel: see docs/interop.md.
+    let crashes = ["initiator/startup/private-data-51", "responder/startup/private-data-cut-short"];
+    let cases = Case::all().filter(|it| !crashes.iter().any(|name| it.matches(name)));
     let options = Options { disruptive: true, ..options() };
     let report = suite::run(&target, &Vec::from_iter(cases), &options, |_| ());
     let expected = [EXPECTED, include_str!("../siw-agent.expected-failures")].concat();
