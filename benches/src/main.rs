@@ -16,6 +16,7 @@ mod programs;
 mod relay;
 mod report;
 mod scale;
+mod service;
 mod siw;
 mod startup;
 mod traffic;
@@ -68,6 +69,7 @@ const GROUPS: &[Group] = &[
     ("optimisations", optimisations::run),
     ("startup", startup::run),
     ("channel", channel::run),
+    ("service", service::run),
     ("verbs", verbs::run),
     ("applications", applications::run),
     ("kernel", siw::kernel),

@@ -16,6 +16,9 @@ use crate::{activity::Activity, progress::PROMPT, tuning::Optimisation};
 /// With more posts and completions than this on its hands, the application is streaming.
 const LONE_POSTS: usize = 4;
 
+/// The same for tasks, whose turn comes as soon as they have all run: one result, and the post that it leads to.
+const LONE_POSTS_OF_TASKS: usize = 2;
+
 /// A post takes along those that have waited this long.
 const LONGEST_WAIT: Duration = Duration::from_micros(50);
 
@@ -43,6 +46,8 @@ pub enum Post {
     Signalled,
     /// Nothing, if it succeeds.
     Unsignalled,
+    /// The other tasks that were woken with this one, and then a turn.
+    Awaited,
     /// The rest of its list, and then a flush.
     Listed,
 }
@@ -101,7 +106,8 @@ impl Gathering {
         if let Some(since) = self.since {
             return if now < since + LONGEST_WAIT { Verdict::Join } else { Verdict::Send };
         }
-        let streaming = self.count(1, activity) > LONE_POSTS && Optimisation::Gathering.is_on();
+        let lone = if post == Post::Awaited { LONE_POSTS_OF_TASKS } else { LONE_POSTS };
+        let streaming = self.count(1, activity) > lone && Optimisation::Gathering.is_on();
         if !streaming || post == Post::Signalled && caught_up || !activity.is_recent(now) {
             return Verdict::Send;
         }

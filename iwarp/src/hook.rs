@@ -146,10 +146,12 @@ impl Hook {
     }
 
     /// Has the caller's tokio runtime drive the queue, which saves a hand-off from the worker thread. A
-    /// future calls this as it begins to wait for the handler. On any other executor it does nothing.
+    /// future calls this as it begins to wait for the handler. On any other executor, a worker thread does.
     pub fn drive_on_runtime(&self) {
-        if self.is_usable() {
-            self.queue.0.waiting.shard.is_driven_by_runtime();
+        if self.is_usable()
+            && let Err(error) = self.queue.0.waiting.driver()
+        {
+            tracing::error!(%error, "nothing can drive the queue");
         }
     }
 

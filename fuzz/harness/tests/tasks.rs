@@ -5,6 +5,7 @@ use std::{io::ErrorKind, net::IpAddr, time::Duration};
 use iwarp::{
     AsyncConnection, Buffer, CompletionQueue, Config, Connection, Error, Listener, Result, Wait,
 };
+use iwarp_channel::Channel;
 use iwarp_harness::{Network, explore};
 use tokio::{
     task::JoinSet,
@@ -89,6 +90,43 @@ fn tasks_that_wake_together_share_writes() {
     });
     // The network takes half of all writes only in part.
     assert!(transmits < TASKS * 10 / 2, "{transmits}");
+}
+
+#[test]
+fn channels_call_and_keep_their_deadlines_in_virtual_time() {
+    explore(0..3, |network| {
+        network.block_on(async {
+            let config = iwarp_channel::Config::default();
+            let listener = iwarp_channel::Listener::bind(SERVER, &config).unwrap();
+            tokio::spawn(async move {
+                while let Ok(channel) = listener.accept_async().await {
+                    tokio::spawn(async move {
+                        while let Ok(Some(request)) = channel.request_async().await {
+                            if request.body().is_empty() {
+                                request.cancelled_async().await;
+                            }
+                            let response = request.body().to_ascii_uppercase();
+                            _ = request.respond(response);
+                        }
+                    });
+                }
+            });
+            let mut clients = JoinSet::new();
+            for len in [1, 1000, 100_000] {
+                let config = config.clone();
+                clients.spawn(async move {
+                    let channel = Channel::connect_async(SERVER, &config).await.unwrap();
+                    let (start, patience) = (Instant::now(), Duration::from_secs(600));
+                    channel.call("", patience).unwrap().await.unwrap_err();
+                    assert_eq!(start.elapsed(), patience);
+                    let response = channel.call(vec![b'a'; len], None).unwrap().await.unwrap();
+                    assert_eq!(response, vec![b'A'; len]);
+                    channel.close_async().await.unwrap();
+                });
+            }
+            clients.join_all().await;
+        })
+    });
 }
 
 #[test]

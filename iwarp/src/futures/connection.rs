@@ -88,6 +88,7 @@ impl AsyncConnection {
     /// If the peer answers each request with one Send, **in the order of the requests**, any number of tasks
     /// can call at once. No more calls are outstanding than the receive queue
     /// [is deep](crate::Config::queue_depths), so make that the number of receives which the peer keeps posted.
+    /// A further call waits, and later work that needs no receive may overtake it.
     ///
     /// A call whose future is dropped still takes its own answer, and discards it. See
     /// [`holding`](Operation::holding) for memory that the request names.
@@ -110,7 +111,7 @@ impl AsyncConnection {
                     let request = Some(own(link, request, Route::NOWHERE));
                     let submitted =
                         backlog::submit_receive(link, key, WaitingReceive { sink, request });
-                    (key, submitted, Some(AWAITED))
+                    (key, submitted, Some(Post::Awaited))
                 },
             ),
         };
@@ -211,7 +212,7 @@ impl AsyncConnection {
         self.submit(work.map_err(refused)?, into_memory, |link, work| {
             let key = link.awaited().add(1, false);
             let work = own(link, work, key.id());
-            (key, backlog::submit(link, key, work), Some(AWAITED))
+            (key, backlog::submit(link, key, work), Some(Post::Awaited))
         })
     }
 
@@ -229,7 +230,7 @@ impl AsyncConnection {
                 let list = list.into_iter().flatten().map(|work| own(&mut link, work, key.id()));
                 let list = list.collect();
                 let submitted = backlog::submit_list(&mut *link, key, list);
-                follow_up(link, submitted, Some(AWAITED));
+                follow_up(link, submitted, Some(Post::Awaited));
                 Ok(key)
             }
             Err(error) => {
@@ -278,8 +279,6 @@ type Message = (Option<Received>, Buffer);
 
 /// Work that has no flaw, and the borrowed payload that must yet be copied into it.
 type Checked<'a> = (rdmap::Work<Posted>, &'a [u8]);
-
-const AWAITED: Post = Post::Unsignalled;
 
 #[inline]
 fn check(work: Work<'_>) -> Result<Checked<'_>, PostError> {
