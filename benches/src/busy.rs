@@ -7,6 +7,7 @@ use std::{
     sync::{
         Mutex,
         atomic::{AtomicBool, AtomicU8, Ordering},
+        mpsc,
     },
     thread,
     time::{Duration, Instant},
@@ -100,6 +101,19 @@ impl End {
                 return completion;
             }
         }
+    }
+
+    /// Reads a second, one at a time.
+    fn read_rate(&self, duration: Duration) -> Result<f64> {
+        let mut sink = Some(Buffer::zeroed(64));
+        let each = time(duration, || {
+            self.connection.read(0, sink.take().context("the sink")?, self.remote)?;
+            let done = self.spin();
+            anyhow::ensure!(done.kind == Kind::Read, "a stray completion");
+            sink = Some(done.into_buffer()?);
+            Ok(())
+        });
+        Ok(each?.recip())
     }
 
     fn poll_for(&self, time: Duration) {
@@ -346,15 +360,16 @@ fn reads_beside_copies(within: bool, duration: Duration) -> Result<f64> {
             while !copying.load(Ordering::Relaxed) {
                 spin_loop();
             }
-            let mut sink = Some(Buffer::zeroed(64));
-            let each = time(duration, || {
-                end.connection.read(0, sink.take().context("the sink")?, end.remote)?;
-                let done = end.spin();
-                anyhow::ensure!(done.kind == Kind::Read, "a stray completion");
-                sink = Some(done.into_buffer()?);
-                Ok(())
-            });
-            Ok(each?.recip())
+            end.read_rate(duration)
         },
+    )
+}
+
+pub(crate) fn reads_of_sleeper(duration: Duration) -> Result<f64> {
+    let (done, awaited) = mpsc::channel::<()>();
+    ends(
+        64,
+        move |_| Ok(awaited.recv()?),
+        move |end| end.read_rate(duration).inspect(|_| _ = done.send(())),
     )
 }

@@ -6,6 +6,7 @@ use iwarp_engine::Optimisation;
 
 use crate::{
     bare::MIB,
+    busy::reads_of_sleeper,
     measure::{Bench, Goal, Unit},
     ours::Run,
 };
@@ -31,5 +32,10 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
             |time| optimisation.without(|| run.rate(time)),
         )?;
     }
-    Ok(())
+    bench.compare(
+        ("64 B Reads of a sleeping application, one at a time", "a worker that sleeps at once"),
+        (Unit::PerSecond, Goal::AtLeast(1.0)),
+        reads_of_sleeper,
+        |time| Optimisation::Lingering.without(|| reads_of_sleeper(time)),
+    )
 }

@@ -8,6 +8,7 @@ mod config;
 mod error;
 mod fork;
 mod gathering;
+mod lingering;
 mod memory;
 mod preemption;
 mod progress;

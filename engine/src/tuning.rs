@@ -1,5 +1,5 @@
-//! The optimisations of [`progress`](crate::progress) and [`gathering`](crate::gathering), by name, so
-//! that a benchmark can show what each one gains.
+//! The optimisations of [`progress`](crate::progress), [`lingering`](crate::lingering) and
+//! [`gathering`](crate::gathering), by name, so that a benchmark can show what each one gains.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -13,6 +13,8 @@ pub enum Optimisation {
     DirectRead,
     /// That socket then leaves epoll.
     LeavingEpoll,
+    /// A worker that has served a peer spins for a moment.
+    Lingering,
     /// Posts share a system call.
     Gathering,
     /// Gathered posts share a TCP segment.

@@ -401,7 +401,7 @@ impl Drop for Core {
 }
 
 impl Served for Core {
-    fn serve(&self, cause: Cause) {
+    fn serve(&self, cause: Cause) -> bool {
         let now = self.source.now();
         let mut state = self.lock();
         let mut expiry = Expiry::Harmless;
@@ -414,13 +414,14 @@ impl Served for Core {
             self.update_watch(&mut state);
         }
         if !state.watched {
-            return;
+            return false;
         }
         let (mut state, found_work) = self.turn(state, now, Turn::Occasional);
         if found_work && expiry == Expiry::Lapsed {
             state.progress.lapsed();
         }
         self.hand_over(state);
+        found_work
     }
 }
 

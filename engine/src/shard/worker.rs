@@ -20,13 +20,15 @@ use super::{
 };
 use crate::{
     fork::{PerProcess, Process},
+    lingering::Lingering,
     sync::thread,
     workspace::{free_workspace, has_workspace},
 };
 
 /// What a worker drives.
 pub(super) trait Served: Send + Sync {
-    fn serve(&self, cause: Cause);
+    /// Gives whether there was work that a card would have done.
+    fn serve(&self, cause: Cause) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,9 +135,17 @@ impl Shared {
     fn run(&self) {
         // It serves the whole process, even if the thread that happened to start it is pinned.
         _ = affinity().map(|set| sched_setaffinity(Pid::from_raw(0), &set));
-        let mut batch = Batch::new();
+        let (mut batch, mut lingering, mut served) = (Batch::new(), Lingering::default(), false);
         loop {
-            self.poller.wait(&mut batch, has_workspace().then_some(IDLE));
+            let look = || {
+                self.poller.wait(&mut batch, Some(Duration::ZERO));
+                batch.iter().next().is_some()
+            };
+            // A model's clock stands still.
+            if !(std::mem::take(&mut served) && !cfg!(loom) && lingering.linger(Poller::now, look))
+            {
+                self.poller.wait(&mut batch, has_workspace().then_some(IDLE));
+            }
             if batch.iter().next().is_none() {
                 free_workspace();
             }
@@ -145,7 +155,8 @@ impl Shared {
                 }
                 let shard = self.shards().get(token as u32 as usize).cloned().flatten();
                 if let Some(shard) = shard.and_then(|shard| shard.upgrade()) {
-                    shard.serve(if token & TIMER == 0 { Cause::Events } else { Cause::Timer });
+                    served |=
+                        shard.serve(if token & TIMER == 0 { Cause::Events } else { Cause::Timer });
                 }
             }
         }
