@@ -15,6 +15,7 @@ use nix::{Result, errno::Errno};
 use super::{
     async_events::AsyncEvents,
     attributes::{MAX_CQE, ensure},
+    spinning,
 };
 use crate::{
     events::{EventQueue, Subject},
@@ -124,8 +125,10 @@ impl CompletionQueue {
             shard.poll(caller);
         }
         if self.entries.len_hint() == 0 {
+            spinning::note_empty_poll();
             return Ok(0);
         }
+        spinning::note_completion();
         let mut slots = out.iter_mut();
         Ok(self.entries.pop_each(slots.len(), |Completion { wc, frees, .. }| {
             slots.next().map(|slot| slot.write(wc));

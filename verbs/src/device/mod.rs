@@ -8,3 +8,4 @@ pub(crate) mod domain;
 pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
 pub(crate) mod route;
+mod spinning;
