@@ -148,10 +148,6 @@ impl<B: Memory> RnicLink<B> {
         }
         let accepted = wire.qp.id.accept(&terms);
         self.handle_call(Call::Accept, accepted, io);
-        // Established at once, so siw has not waited for an RTR.
-        if let Phase::Open = self.phase {
-            (self.phase, self.deadline) = (Phase::Held, Some(io.now() + GRACE));
-        }
     }
 
     fn connect(&mut self, private_data: Bytes, io: &Io<'_>) {
@@ -238,6 +234,11 @@ impl<B: Memory> RnicLink<B> {
             }
             (RDMA_CM_EVENT_ESTABLISHED, Phase::Accepting) => {
                 startup.limits.1 = startup.ord;
+                // The event comes from a kernel worker, so its timing does not show whether siw waited
+                // for an RTR.
+                if device.driver == Driver::Siw {
+                    return (self.phase, self.deadline) = (Phase::Held, Some(io.now() + GRACE));
+                }
                 return self.open();
             }
             (RDMA_CM_EVENT_ESTABLISHED, Phase::Connecting) => {
