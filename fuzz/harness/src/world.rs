@@ -93,7 +93,8 @@ impl World {
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        if self.on_tokio {
+        // Outside the runtime, tokio gives the real time.
+        if self.on_tokio && tokio::runtime::Handle::try_current().is_ok() {
             let now = tokio::time::Instant::now().into_std().saturating_duration_since(self.epoch);
             state.now = state.now.max(now);
         }
