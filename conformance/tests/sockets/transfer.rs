@@ -60,7 +60,7 @@ fn a_lone_post_leaves_at_once() {
 }
 
 #[test]
-fn a_list_and_streamed_posts_share_system_calls() {
+fn a_list_shares_one_system_call() {
     isolate!();
     let queue = CompletionQueue::without_helper().unwrap();
     let (connection, mut peer) = with_peer(&queue, &patient());
@@ -68,14 +68,9 @@ fn a_list_and_streamed_posts_share_system_calls() {
     let before = connection.counters().transmits;
     connection.post_all((0..128).map(write)).unwrap();
     assert_eq!(connection.counters().transmits, before + 1);
-    // One post for each completion keeps 128 in flight.
-    for id in 0..1280 {
-        assert_eq!(next(&queue).id, id);
-        peer.receive().unwrap();
-        connection.post(write(id + 128)).unwrap();
+    for id in 0..128 {
+        assert_eq!((next(&queue).id, &peer.receive().unwrap().payload[..]), (id, &[7; 64][..]));
     }
-    let transmits = connection.counters().transmits - before;
-    assert!(transmits <= 1280 / 16, "{transmits} system calls");
 }
 
 #[test]

@@ -46,6 +46,25 @@ fn verdicts(faults: fn(Network) -> Network) -> BTreeSet<String> {
     verdicts
 }
 
+/// Gathering goes by the clock, so only a virtual one gives a count that can be relied on.
+#[test]
+fn streamed_posts_share_system_calls() {
+    let stream = |host: &Host| -> Result<u64> {
+        let connection = host.outgoing(&Config::default())?.connect(b"")?;
+        let remote = RemoteBuffer::from_bytes(&connection.peer_private_data())?;
+        // One post for each completion keeps 128 in flight.
+        for id in 0..1280 {
+            if id >= 128 {
+                host.queue().wait(None)?.result?;
+            }
+            connection.write(id, &[7; 64], remote)?;
+        }
+        Ok(connection.counters().transmits)
+    };
+    let transmits = Network::new(0).delay(Duration::ZERO).run(stream, server).0.unwrap();
+    assert!(transmits <= 1280 / 16, "{transmits} system calls");
+}
+
 #[test]
 fn splits_delays_and_a_small_window_lose_nothing() {
     assert_eq!(verdicts(|it| it), BTreeSet::from(["ok".into()]));
