@@ -145,14 +145,11 @@ impl Hook {
         }
     }
 
-    /// Has the caller's tokio runtime drive the queue, which saves a hand-off from the worker thread. A
-    /// future calls this as it begins to wait for the handler. On any other executor, a worker thread does.
-    pub fn drive_on_runtime(&self) {
-        if self.is_usable()
-            && let Err(error) = self.queue.0.waiting.driver()
-        {
-            tracing::error!(%error, "nothing can drive the queue");
-        }
+    /// Sees to it that the queue is driven while the calling task waits for the handler: by its tokio
+    /// runtime, which saves a hand-off, or else by a worker thread. A future calls this as it begins to wait.
+    pub fn drive_for_task(&self) -> Result<()> {
+        self.queue.0.waiting.check()?;
+        self.queue.0.waiting.driver().map(drop)
     }
 
     /// The queue.

@@ -76,7 +76,7 @@ impl Waiter {
     ) -> Poll<Result<T>> {
         let poll = self.poll_on(Front::Task, cx, operation);
         if poll.is_pending() {
-            self.driver.hook.drive_on_runtime();
+            self.driver.hook.drive_for_task()?;
         }
         poll
     }

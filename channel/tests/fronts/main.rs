@@ -7,6 +7,7 @@ mod callbacks;
 mod common;
 mod datagram;
 mod on_tokio;
+mod simulated;
 mod slowness;
 mod startup;
 

@@ -51,7 +51,8 @@ pub struct EventLoop {
 const MIN_SHARDS: usize = 8;
 
 impl Shard {
-    /// The least busy of the few shards that this process has worker threads for.
+    /// The least busy of the few shards that this process has worker threads for. A tokio runtime with one
+    /// thread is given the same shard each time.
     pub fn shared() -> io::Result<Self> {
         static SHARDS: PerProcess<Pool<Core>> = PerProcess::new();
         let make = || {
@@ -59,7 +60,11 @@ impl Shard {
             let worker = source.poller().map(Assignment::new).transpose()?;
             Ok(Core::new(source, worker))
         };
-        SHARDS.get().take(processors().max(MIN_SHARDS), make).map(Self)
+        let take = || SHARDS.get().take(processors().max(MIN_SHARDS), make).map(Self);
+        #[cfg(feature = "tokio")]
+        return super::tokio::own_shard_or(take);
+        #[cfg(not(feature = "tokio"))]
+        take()
     }
 
     /// A new shard with no thread. Nothing moves unless the application polls or waits, and the

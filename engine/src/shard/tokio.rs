@@ -1,15 +1,21 @@
 //! The task that drives a shard on a tokio runtime.
 #![allow(unsafe_code)]
 
-use std::{future::poll_fn, task::Poll};
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io,
+    sync::{Arc, Weak},
+    task::Poll,
+};
 
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    runtime::{Handle, Id},
+    runtime::{Handle, Id, RuntimeFlavor},
 };
 
 use super::{
-    driver::Caller,
+    driver::{Caller, Core},
     handle::{EventLoop, Shard},
 };
 
@@ -17,6 +23,25 @@ use super::{
 struct Driver {
     events: AsyncFd<EventLoop>,
     runtime: Id,
+}
+
+/// The shard of the caller's runtime, if that has one thread. More would only cost it a turn for each, and
+/// have it woken for the connections of other threads.
+pub(super) fn own_shard_or(take: impl Fn() -> io::Result<Shard>) -> io::Result<Shard> {
+    thread_local!(static OWN: RefCell<Option<(Id, Weak<Core>)>> = const { RefCell::new(None) });
+    let runtime = Handle::try_current().ok();
+    let Some(runtime) = runtime.filter(|it| it.runtime_flavor() == RuntimeFlavor::CurrentThread)
+    else {
+        return take();
+    };
+    let own = OWN.try_with(|own| {
+        let mut own = own.borrow_mut();
+        let former = own.as_ref().filter(|it| it.0 == runtime.id()).and_then(|it| it.1.upgrade());
+        let shard = former.map(Shard).filter(|it| !it.is_inherited()).map_or_else(&take, Ok)?;
+        *own = Some((runtime.id(), Arc::downgrade(&shard.0)));
+        Ok(shard)
+    });
+    own.unwrap_or_else(|_| take())
 }
 
 /// Whether the caller is on a tokio runtime that drives `shard`, as one does from the first call on.
@@ -67,5 +92,18 @@ impl Drop for Driver {
         if let Some(shard) = self.events.get_ref().shard().filter(|shard| !shard.is_inherited()) {
             shard.0.runtimes.lock().retain(|&runtime| runtime != self.runtime);
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtime_with_one_thread_keeps_to_one_shard() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let take = || own_shard_or(Shard::without_worker).unwrap();
+        let [first, second] = runtime.block_on(async { [take(), take()] });
+        assert!(first.is(&second) && !first.is(&take()));
     }
 }
