@@ -1,6 +1,7 @@
 //! A cache service on tokio, beside the same service on a multiplexed `TcpStream`.
 
 mod cache;
+mod channel;
 mod tcp;
 
 use std::{
@@ -71,7 +72,17 @@ const ARENA: usize = 1 << 30;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn run(bench: &mut Bench) -> Result<()> {
-    beside_tcp::<cache::Cache>(bench, "`iwarp`", [0.95, 2.0, 1.0, 0.9, 0.95])
+    beside_tcp::<cache::Cache>(bench, "`iwarp`", [0.95, 2.0, 1.0, 0.9, 0.95])?;
+    beside_tcp::<channel::Channels>(bench, "Channel", [0.9, 1.2, 0.9, 0.85, 0.9])?;
+    for op in [Op::Get, Op::Put] {
+        bench.compare(
+            (&format!("Channel: wait of a 100 B Get beside 1 × 2, 64 MiB {op:?}"), "tokio TCP"),
+            (Unit::Seconds, Goal::AtMost(0.5)),
+            |time| wait_beside_bulk::<channel::Channels>(op, time),
+            |time| wait_beside_bulk::<tcp::Tcp>(op, time),
+        )?;
+    }
+    Ok(())
 }
 
 /// Two rows for each of the loads, with its goal.
@@ -112,6 +123,31 @@ fn rate<S: Service>(load: Load, op: Op, duration: Duration) -> Result<f64> {
             );
         }
         Ok(rate)
+    })
+}
+
+/// The mean seconds of a small Get, on a connection that two tasks keep busy with large values.
+fn wait_beside_bulk<S: Service>(op: Op, duration: Duration) -> Result<f64> {
+    with_clients::<S, _>(1, async |clients, arena| {
+        let mut tasks = Vec::new();
+        for (key, size) in [(0, 100), (1, 64 * MIB), (2, 64 * MIB)] {
+            let value = arena.take(size).context("the arena is full")?.freeze();
+            clients[0].put(key, value.clone()).await?;
+            tasks.push((clients[0].clone(), key, value));
+        }
+        repeat(&tasks[1..], op, Duration::ZERO).await?;
+        let small = async {
+            let (start, mut waits) = (Instant::now(), Vec::new());
+            while waits.is_empty() || start.elapsed() < duration {
+                // Back to back, most calls would fall in the gaps between the large ones.
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                let asked = Instant::now();
+                clients[0].get(0, 100).await?;
+                waits.push(asked.elapsed().as_secs_f64());
+            }
+            Ok(waits.iter().sum::<f64>() / waits.len() as f64)
+        };
+        Ok(tokio::try_join!(small, repeat(&tasks[1..], op, duration))?.0)
     })
 }
 
