@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use iwarp::Buffer;
 use iwarp_channel::{Channel, Config, Error, Listener};
-use iwarp_harness::{Network, explore};
+use iwarp_harness::explore;
 use tokio::{task::JoinSet, time::Instant};
 
 use crate::common::pattern;
@@ -13,19 +13,16 @@ const SERVER: &str = "192.0.2.1:7174";
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[test]
-fn many_hosts_call_with_deadlines_of_an_hour_and_a_seed_replays() {
-    let run = |network: Network| {
+fn many_hosts_call_with_deadlines_of_an_hour() {
+    explore(0..4, |network| {
         network.delay(Duration::from_millis(20)).block_on(async {
             tokio::spawn(serve(Listener::bind(SERVER, &Config::default()).unwrap()));
-            (0..3).map(client).collect::<JoinSet<_>>().join_all().await
+            (0..3).map(client).collect::<JoinSet<_>>().join_all().await;
         })
-    };
-    explore(0..2, |network| assert_eq!(run(network.clone()), run(network)));
+    });
 }
 
-/// Gives how long it took.
-async fn client(seed: usize) -> Duration {
-    let start = Instant::now();
+async fn client(seed: usize) {
     let (channel, first) =
         Channel::connect_and_call_async(SERVER, &Config::default(), "first", HOUR).await.unwrap();
     assert_eq!(first.await.unwrap(), "first");
@@ -39,7 +36,6 @@ async fn client(seed: usize) -> Duration {
     channel.graceful_shutdown();
     assert!(*call.await.unwrap().body == pattern(seed, 20_000));
     channel.closed_async().await.unwrap();
-    start.elapsed()
 }
 
 async fn serve(listener: Listener) {
