@@ -24,6 +24,7 @@ macro_rules! suites {
 
 suites! {
     startup: 1000 of 60 bytes,
+    datagram: 1000 of 40 bytes,
     fpdu: 100 of 80 bytes,
     placement: 200 of 600 bytes,
     hostile: 200 of 400 bytes,

@@ -1,5 +1,6 @@
 mod capture;
 mod channel;
+mod datagram;
 mod domain;
 mod fpdu;
 mod hostile;
@@ -12,6 +13,7 @@ mod startup;
 
 pub use capture::capture;
 pub use channel::channel;
+pub use datagram::datagram;
 pub use domain::domain;
 pub use fpdu::fpdu;
 pub use hostile::hostile;

@@ -1,0 +1,5 @@
+//! The `datagram` target.
+
+#![cfg_attr(fuzzing, no_main)]
+
+iwarp_fuzz::main!(datagram);
