@@ -24,8 +24,9 @@ fn main() -> io::Result<()> {
     }
 
     let (mut verbs, mut cm) = (String::new(), String::new());
-    // A name that has no version satisfies an import from any node, so the private ones get none.
-    for (node, names) in nodes.iter().filter(|(node, _)| *node != "private") {
+    // A name that has no version satisfies an import from any node, so the private ones and the C
+    // library's get none.
+    for (node, names) in nodes.iter().filter(|(node, _)| !matches!(*node, "private" | "libc")) {
         _ = writeln!(verbs, "{node} {{ global: {}; }};", names.join("; "));
         if node.starts_with("RDMACM") {
             _ = writeln!(cm, "{node} {{}};");

@@ -14,6 +14,7 @@ mod cm_queues;
 mod completion;
 mod completion_ex;
 mod device;
+mod files;
 mod handle;
 mod memory;
 mod names;

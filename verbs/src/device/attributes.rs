@@ -100,12 +100,6 @@ pub(crate) fn check_entry(port: u32, index: u32) -> Result<()> {
 }
 
 pub(crate) fn gid_entry(&Settings { address, device_type, .. }: &Settings) -> ibv_gid_entry {
-    let has_address = |it: &nix::sys::socket::SockaddrStorage| match address {
-        IpAddr::V4(address) => it.as_sockaddr_in().is_some_and(|it| it.ip() == address),
-        IpAddr::V6(address) => it.as_sockaddr_in6().is_some_and(|it| it.ip() == address),
-    };
-    let mut interfaces = getifaddrs().into_iter().flatten();
-    let interface = interfaces.find(|it| it.address.as_ref().is_some_and(has_address));
     ibv_gid_entry {
         gid: gid(address),
         gid_index: 0,
@@ -114,10 +108,19 @@ pub(crate) fn gid_entry(&Settings { address, device_type, .. }: &Settings) -> ib
             DeviceType::Iwarp => IBV_GID_TYPE_IB,
             DeviceType::Roce => IBV_GID_TYPE_ROCE_V2,
         },
-        ndev_ifindex: interface
-            .and_then(|it| if_nametoindex(&*it.interface_name).ok())
-            .unwrap_or(0),
+        ndev_ifindex: interface(address).and_then(|it| if_nametoindex(&*it).ok()).unwrap_or(0),
     }
+}
+
+/// The name of the interface that has `address`.
+pub(crate) fn interface(address: IpAddr) -> Option<String> {
+    let has_address = |it: &nix::sys::socket::SockaddrStorage| match address {
+        IpAddr::V4(address) => it.as_sockaddr_in().is_some_and(|it| it.ip() == address),
+        IpAddr::V6(address) => it.as_sockaddr_in6().is_some_and(|it| it.ip() == address),
+    };
+    let mut interfaces = getifaddrs().into_iter().flatten();
+    let interface = interfaces.find(|it| it.address.as_ref().is_some_and(has_address));
+    interface.map(|it| it.interface_name)
 }
 
 pub(crate) fn gid(address: IpAddr) -> ibv_gid {
