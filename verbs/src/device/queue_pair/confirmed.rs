@@ -183,6 +183,10 @@ impl Link {
             // With nothing to blame now, it is the next send that finds the peer gone.
             let refused = matches!(self.tcp.stream().error(), Some(rdmap::Error::Fault(_)));
             failure.send = failure.send.or((!refused).then_some(IBV_WC_RETRY_EXC_ERR));
+            // A requester's error shows in its completion. An event is for one that has none.
+            let is_reported =
+                unconfirmed.iter().any(|it| it.opcode.is_some()) || !self.held.is_empty();
+            failure.event = failure.event.filter(|_| refused || !is_reported);
             self.tell(failure);
         }
         let mut flush = |link: &mut Self, entries: &[Entry]| {
