@@ -6,6 +6,7 @@ use iwarp_engine::{Locked, Post, Receive};
 use iwarp_rdmap::{
     Operation, Refusal, Work,
     ddp::{Source, Stag},
+    wire::Address,
 };
 use iwarp_verbs_sys::*;
 use nix::Result;
@@ -106,6 +107,12 @@ impl<'a> Poster<'a> {
         if let Some((status, cause)) = find_fault(&action, &buffer) {
             return hold(link, Local::Fail(status, cause));
         }
+        let buffer = match action {
+            Action::Read(at) if is_flush(at, &buffer) && link.promises.is_some() => {
+                Buffer::default()
+            }
+            _ => buffer,
+        };
         let fence = flags & IBV_SEND_FENCE != 0;
         let Action::WriteWithImmediate(_, value) = action else {
             let buffer = buffer.completing_as(action.opcode());
@@ -156,6 +163,13 @@ impl Drop for Poster<'_> {
             Sends::Many => self.link.flush(),
         }
     }
+}
+
+/// UCX 1.22 flushes its Writes with this Read, and throws the result away. The key is its mark for "none",
+/// which it sends all the same to a device that is not Mellanox's. An empty Read does what it means.
+#[inline(always)]
+fn is_flush(at: Address, buffer: &Buffer) -> bool {
+    (at.stag, at.offset, buffer.size()) == (Stag(0xff), 0, 8)
 }
 
 /// The status and the cause, if `action` cannot be carried out with `buffer`.
