@@ -73,6 +73,29 @@ impl Host {
         Self { holder, dir, started: Cell::new(0) }
     }
 
+    /// Has `c/{file}.c` built as `./cases`.
+    pub(crate) fn with_cases(file: &str) -> Self {
+        let source = shlex::try_quote(env!("CARGO_MANIFEST_DIR")).unwrap();
+        Self::prepared_by(&format!(
+            "cc -Wall -Werror -pthread -o cases {source}/tests/run/c/{file}.c -libverbs -lrdmacm"
+        ))
+    }
+
+    /// Joins two hosts by a cable, with an interface of this name at each end.
+    pub(crate) fn link(&self, other: &Self, name: &str) {
+        let far = other.holder.id();
+        self.as_root(&format!("ip link add {name} type veth peer name {name} netns {far}"));
+    }
+
+    /// Runs `script` in the host's network, and gives its output.
+    pub(crate) fn as_root(&self, script: &str) -> String {
+        let target = format!("--target={}", self.holder.id());
+        let mut command = Command::new("nsenter");
+        let output = command.args(["--net", &target, "sh", "-ec", script]).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     pub(crate) fn dir(&self) -> &Path {
         self.dir.path()
     }

@@ -2,6 +2,8 @@
 
 mod command;
 mod host;
+mod infiniband;
 mod programs;
 mod pyverbs;
+mod roce;
 mod semantics;

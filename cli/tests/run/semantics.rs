@@ -4,10 +4,7 @@ use crate::host::Host;
 
 /// Runs a case, which must print one line for each of `lines`, with that text in it.
 fn run(file: &str, case: &str, lines: &[&str]) {
-    let source = shlex::try_quote(env!("CARGO_MANIFEST_DIR")).unwrap();
-    let host = Host::prepared_by(&format!(
-        "cc -Wall -Werror -pthread -o cases {source}/tests/run/c/{file}.c -libverbs -lrdmacm"
-    ));
+    let host = Host::with_cases(file);
     let options = if case == "a_server_speaks_first" { "--rtr none" } else { "" };
     let output = host.start(&format!("{options} ./cases {case}")).succeed().output;
     assert_eq!(output.lines().count(), lines.len(), "{output}");
