@@ -34,7 +34,7 @@ impl<B: Source + Sink + Default> Stream<B> {
     }
 
     /// Starts over in revision 1, for a new TCP connection, if a revision 2 Request drew not one
-    /// byte (RFC 6581 section 10) and [`Config::reconnect`] allows. The driver asks before it reports
+    /// byte (RFC 6581 section 10) and [`reconnect`](crate::Config::reconnect) allows. The driver asks before it reports
     /// the old one's end.
     pub fn fall_back(&mut self) -> bool {
         let Some((private_data, after)) = self.unanswered() else {
