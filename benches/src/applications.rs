@@ -20,7 +20,8 @@ pub(crate) fn run(bench: &mut Bench) -> Result<()> {
 
 fn compare(bench: &mut Bench) -> Result<()> {
     let device = iwarp_run("--device-type roce")?;
-    let over_us = format!("{device} env UCX_TLS=rc_verbs");
+    // That is rc_verbs, with ud_verbs to set its connections up.
+    let over_us = format!("{device} env UCX_TLS=rc_v");
     for (name, test, size, goal) in [
         ("UCX `tag_bw`, 64 B", "tag_bw", 64, 5.0),
         ("UCX `tag_bw`, 4 KiB", "tag_bw", 4 << 10, 2.0),

@@ -39,10 +39,10 @@ struct Arguments {
     #[arg(long, conflicts_with = "write")]
     only: Option<String>,
     /// The pairs of runs behind each ratio
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of each run
-    #[arg(long, default_value_t = 300)]
+    #[arg(long, default_value_t = 200)]
     millis: u64,
     /// Put the tables and the plot in docs/
     #[arg(long)]

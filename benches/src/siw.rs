@@ -22,12 +22,12 @@ use crate::{
 pub(crate) const GROUPS: [&str; 3] = ["kernel", "offload", "siw"];
 
 /// Each run in the guest takes seconds.
-pub(crate) const MAX_ROUNDS: u32 = 5;
+pub(crate) const MAX_ROUNDS: u32 = 3;
 
 const SIW_CRC: &str = "/sys/module/siw/parameters/mpa_crc_required";
 
 /// The guest is slow, so its runs last this many times as long.
-const SLOWNESS: u32 = 3;
+const SLOWNESS: u32 = 5;
 
 /// The cost of our layer over libibverbs.
 pub(crate) fn offload(bench: &mut Bench) -> Result<()> {
