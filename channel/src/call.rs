@@ -3,6 +3,7 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -10,15 +11,16 @@ use bytes::Bytes;
 use iwarp::Buffer;
 
 use crate::{
-    Channel, Result,
+    Result,
     driver::{Waiter, cooperate},
     machine::{CallId, Landed},
+    owner::Owner,
 };
 
 /// A call under way. [`wait`](Self::wait) for its response, or await it. Dropping it cancels it.
 #[must_use = "dropping a call cancels it"]
 pub struct Call<T = Bytes> {
-    channel: Channel,
+    channel: Arc<Owner>,
     /// Absent once the result is taken.
     id: Option<CallId>,
     waiter: Option<Waiter>,
@@ -40,29 +42,29 @@ impl<T> Call<T> {
     /// Waits for the response, until the call's deadline.
     pub fn wait(mut self) -> Result<T> {
         let id = self.id.take().expect(FINISHED);
-        let (header, body) = self.channel.driver().wait(None, |it| it.response_with_header(id))?;
+        let (header, body) = self.channel.0.wait(None, |it| it.response_with_header(id))?;
         Ok((self.shape)(header, body))
     }
 
-    fn new(channel: &Channel, id: CallId, shape: fn(Bytes, Landed) -> T) -> Self {
+    fn new(channel: &Arc<Owner>, id: CallId, shape: fn(Bytes, Landed) -> T) -> Self {
         Self { channel: channel.clone(), id: Some(id), waiter: None, shape }
     }
 }
 
 impl Call {
-    pub(crate) fn plain(channel: &Channel, id: CallId) -> Self {
+    pub(crate) fn plain(channel: &Arc<Owner>, id: CallId) -> Self {
         Self::new(channel, id, |_, body| body.into())
     }
 }
 
 impl Call<Response> {
-    pub(crate) fn with_header(channel: &Channel, id: CallId) -> Self {
+    pub(crate) fn with_header(channel: &Arc<Owner>, id: CallId) -> Self {
         Self::new(channel, id, |header, body| Response { header, body: body.into() })
     }
 }
 
 impl Call<Response<Buffer>> {
-    pub(crate) fn with_sink(channel: &Channel, id: CallId) -> Self {
+    pub(crate) fn with_sink(channel: &Arc<Owner>, id: CallId) -> Self {
         Self::new(channel, id, |header, body| match body {
             Landed::Sink(body) => Response { header, body },
             Landed::Own(_) => unreachable!("the call was made with a sink"),
@@ -75,7 +77,7 @@ impl<T> Future for Call<T> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let call = self.get_mut();
-        let (id, driver) = (call.id.expect(FINISHED), call.channel.driver());
+        let (id, driver) = (call.id.expect(FINISHED), &call.channel.0);
         let waiter = call.waiter.get_or_insert_with(|| Waiter::new(driver));
         let result = ready!(cooperate(cx, |cx| waiter.poll(cx, |it| it.response_with_header(id))));
         call.id = None;
@@ -87,7 +89,7 @@ impl<T> Drop for Call<T> {
     fn drop(&mut self) {
         self.waiter = None;
         if let Some(id) = self.id {
-            self.channel.driver().with(|it| it.cancel(id));
+            self.channel.0.with(|it| it.cancel(id));
         }
     }
 }

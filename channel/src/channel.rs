@@ -12,6 +12,7 @@ use crate::{
     Call, Ledger, Request, Response, Result, Ticket, Unread,
     driver::{Driver, Machine},
     machine::{CallId, Window},
+    owner::Owner,
 };
 
 /// One end of a connection that carries streams of messages and calls, both ways.
@@ -26,10 +27,7 @@ use crate::{
 /// A lone message or call leaves at once. In a burst they gather, and leave when a Send is full,
 /// when the application next waits, or when a worker thread takes over.
 #[derive(Clone)]
-pub struct Channel(Arc<Owner>);
-
-/// The application's hold on the driver, as opposed to that of its futures and its hook.
-struct Owner(Arc<Driver>);
+pub struct Channel(pub(crate) Arc<Owner>);
 
 impl Channel {
     /// Copies `message` into `stream`, once the peer has room for it.
@@ -101,7 +99,7 @@ impl Channel {
         deadline: impl Into<Option<Duration>>,
     ) -> Result<Call<Response>> {
         let (window, deadline) = (Window::Limit(u32::MAX), self.after(deadline.into()));
-        Ok(Call::with_header(self, self.start_call(header, body.into(), window, deadline)?))
+        Ok(Call::with_header(&self.0, self.start_call(header, body.into(), window, deadline)?))
     }
 
     /// Like [`call_with_header`](Self::call_with_header), and the body of the response lands in `sink`,
@@ -116,7 +114,7 @@ impl Channel {
         deadline: impl Into<Option<Duration>>,
     ) -> Result<Call<Response<Buffer>>> {
         let (window, deadline) = (Window::Sink(sink), self.after(deadline.into()));
-        Ok(Call::with_sink(self, self.start_call(header, body.into(), window, deadline)?))
+        Ok(Call::with_sink(&self.0, self.start_call(header, body.into(), window, deadline)?))
     }
 
     /// Waits until the requests that the server does not have yet are within the
@@ -129,7 +127,7 @@ impl Channel {
     /// Takes the next request that is whole. Gives `None` once either end has begun to close.
     pub fn request(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<Request>> {
         let request = self.driver().wait(timeout.into(), Machine::request_with_header)?;
-        Ok(request.map(|request| Request::whole(self, request)))
+        Ok(request.map(|request| Request::whole(&self.0, request)))
     }
 
     /// Like [`request`](Self::request), for a server that chooses where each body
@@ -139,7 +137,7 @@ impl Channel {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<Request<Unread>>> {
         let request = self.driver().wait(timeout.into(), Machine::unread_request)?;
-        Ok(request.map(|request| Request::unread(self, request)))
+        Ok(request.map(|request| Request::unread(&self.0, request)))
     }
 
     /// Sends now what has gathered.
@@ -215,7 +213,7 @@ impl Channel {
         window: u32,
         deadline: Option<Instant>,
     ) -> Result<Call> {
-        Ok(Call::plain(self, self.start_call(&[], request, Window::Limit(window), deadline)?))
+        Ok(Call::plain(&self.0, self.start_call(&[], request, Window::Limit(window), deadline)?))
     }
 
     #[inline]
@@ -265,13 +263,13 @@ impl Channel {
     /// [`request`](Self::request) as a future.
     pub async fn request_async(&self) -> Result<Option<Request>> {
         let request = self.driver().wait_async(Machine::request_with_header).await?;
-        Ok(request.map(|request| Request::whole(self, request)))
+        Ok(request.map(|request| Request::whole(&self.0, request)))
     }
 
     /// [`unread_request`](Self::unread_request) as a future.
     pub async fn unread_request_async(&self) -> Result<Option<Request<Unread>>> {
         let request = self.driver().wait_async(Machine::unread_request).await?;
-        Ok(request.map(|request| Request::unread(self, request)))
+        Ok(request.map(|request| Request::unread(&self.0, request)))
     }
 
     /// [`ready`](Self::ready) as a future.
@@ -291,16 +289,8 @@ impl Channel {
     }
 }
 
-impl Drop for Owner {
-    fn drop(&mut self) {
-        // An endpoint drops channels under its lock.
-        self.0.with_deferred(|it| it.close(self.0.now()));
-    }
-}
-
 impl fmt::Debug for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let connection = &self.driver().connection;
-        f.debug_tuple("Channel").field(connection).finish()
+        self.0.fmt(f)
     }
 }

@@ -156,7 +156,7 @@ impl<'a> Dial<'a> {
             Machine::initiator(hello, &reply, self.deadline, self.config.close_timeout);
         let channel =
             Channel::new(Driver::start(connection, &self.queue, self.config.tune(machine)));
-        let call = first.map(|id| Call::plain(&channel, id));
+        let call = first.map(|id| Call::plain(&channel.0, id));
         Ok((channel, call))
     }
 }

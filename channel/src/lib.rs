@@ -9,6 +9,7 @@ mod driver;
 mod error;
 mod listener;
 pub mod machine;
+mod owner;
 mod request;
 mod wakers;
 pub mod wire;

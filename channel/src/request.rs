@@ -1,14 +1,15 @@
 //! The server's end of a call.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use iwarp::Buffer;
 
 use crate::{
-    Channel, Result,
+    Result,
     driver::Machine,
     machine::{RequestId, Stop, Topic},
+    owner::Owner,
 };
 
 /// A request that awaits its response. If it is dropped, the call fails with
@@ -31,7 +32,7 @@ pub struct Unread {
 
 #[derive(Debug)]
 struct Responder {
-    channel: Channel,
+    channel: Arc<Owner>,
     id: RequestId,
     answered: bool,
 }
@@ -49,19 +50,19 @@ impl<B> Request<B> {
 
     /// Whether the client has given the call up, or the channel can no longer carry a response.
     pub fn is_cancelled(&self) -> bool {
-        self.responder.channel.driver().inspect(|it| it.is_cancelled(self.responder.id))
+        self.responder.channel.0.inspect(|it| it.is_cancelled(self.responder.id))
     }
 
     /// Waits until the request [is cancelled](Self::is_cancelled).
     pub fn cancelled(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         let Responder { channel, id, .. } = &self.responder;
-        channel.driver().wait(timeout.into(), |it| cancelled(it, *id))
+        channel.0.wait(timeout.into(), |it| cancelled(it, *id))
     }
 
     /// [`cancelled`](Self::cancelled) as a future, for a handler to race against its work.
     pub async fn cancelled_async(&self) {
         let Responder { channel, id, .. } = &self.responder;
-        _ = channel.driver().wait_async(|it| cancelled(it, *id)).await;
+        _ = channel.0.wait_async(|it| cancelled(it, *id)).await;
     }
 
     /// Answers the call. Never blocks, and does not copy a large response.
@@ -73,14 +74,14 @@ impl<B> Request<B> {
         self.respond_with_header(&[], response)
     }
 
-    /// Like [`respond`](Self::respond), with a header of up to [`Channel::max_header`] bytes.
+    /// Like [`respond`](Self::respond), with a header of up to [`Channel::max_header`](crate::Channel::max_header) bytes.
     pub fn respond_with_header(mut self, header: &[u8], body: impl Into<Bytes>) -> Result<()> {
         let (body, Responder { channel, id, answered }) = (body.into(), &mut self.responder);
         *answered = true;
-        channel.driver().with(|it| it.respond_with_header(*id, header, body))
+        channel.0.with(|it| it.respond_with_header(*id, header, body))
     }
 
-    fn new(channel: &Channel, id: RequestId, header: Bytes, body: B) -> Self {
+    fn new(channel: &Arc<Owner>, id: RequestId, header: Bytes, body: B) -> Self {
         Self {
             responder: Responder { channel: channel.clone(), id, answered: false },
             header,
@@ -95,7 +96,10 @@ impl Request {
         &self.body
     }
 
-    pub(crate) fn whole(channel: &Channel, (id, header, body): (RequestId, Bytes, Bytes)) -> Self {
+    pub(crate) fn whole(
+        channel: &Arc<Owner>,
+        (id, header, body): (RequestId, Bytes, Bytes),
+    ) -> Self {
         Self::new(channel, id, header, body)
     }
 }
@@ -117,7 +121,7 @@ impl Request<Unread> {
     pub fn read_into(self, sink: Buffer) -> Result<(Request<()>, Buffer)> {
         let request = self.start(sink)?;
         let Responder { channel, id, .. } = &request.responder;
-        let body = channel.driver().wait(None, |it| it.request_body(*id))?;
+        let body = channel.0.wait(None, |it| it.request_body(*id))?;
         Ok((request, body))
     }
 
@@ -125,17 +129,20 @@ impl Request<Unread> {
     pub async fn read_into_async(self, sink: Buffer) -> Result<(Request<()>, Buffer)> {
         let request = self.start(sink)?;
         let Responder { channel, id, .. } = &request.responder;
-        let body = channel.driver().wait_async(|it| it.request_body(*id)).await?;
+        let body = channel.0.wait_async(|it| it.request_body(*id)).await?;
         Ok((request, body))
     }
 
-    pub(crate) fn unread(channel: &Channel, (id, header, len): (RequestId, Bytes, usize)) -> Self {
+    pub(crate) fn unread(
+        channel: &Arc<Owner>,
+        (id, header, len): (RequestId, Bytes, usize),
+    ) -> Self {
         Self::new(channel, id, header, Unread { len })
     }
 
     fn start(self, sink: Buffer) -> Result<Request<()>> {
         let Self { responder, header, .. } = self;
-        responder.channel.driver().with(|it| it.read_request(responder.id, sink))?;
+        responder.channel.0.with(|it| it.read_request(responder.id, sink))?;
         Ok(Request { responder, header, body: () })
     }
 }
@@ -143,7 +150,7 @@ impl Request<Unread> {
 impl Drop for Responder {
     fn drop(&mut self) {
         if !self.answered {
-            _ = self.channel.driver().with(|it| it.respond(self.id, None));
+            _ = self.channel.0.with(|it| it.respond(self.id, None));
         }
     }
 }

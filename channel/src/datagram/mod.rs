@@ -15,6 +15,7 @@
 //! # Ok::<(), iwarp_channel::Error>(())
 //! ```
 
+mod address;
 mod hosts;
 mod introduction;
 mod service;
@@ -33,6 +34,7 @@ use std::{
 
 use bytes::Bytes;
 
+pub use self::address::Address;
 use self::{hosts::Hosts, service::Service};
 use crate::{Channel, Config, Error, Ledger, Listener, Result, Ticket, error::io_error};
 
@@ -45,15 +47,6 @@ use crate::{Channel, Config, Error, Ledger, Listener, Result, Ticket, error::io_
 pub struct Endpoint {
     hosts: Arc<Hosts>,
     service: Service,
-}
-
-/// Where a datagram goes to, or comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Address {
-    /// The address of an [`Endpoint`].
-    pub host: SocketAddr,
-    /// A number below the count of [`Config::streams`].
-    pub port: u16,
 }
 
 /// Names a datagram that was sent.

@@ -4,10 +4,9 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::BytesMut;
 
-use super::{Machine, Phase, Stop, Topic};
-use crate::{Entry, Error, Ledger, Violation, wire::Frame};
+use crate::wire::Frame;
 
 /// Names a message that was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,223 +20,35 @@ pub struct Ticket {
 #[derive(Default)]
 pub(super) struct Streams {
     /// By number. A stream comes to be when it is first used.
-    all: Vec<Option<Box<Stream>>>,
+    pub(super) all: Vec<Option<Box<Stream>>>,
     /// Every stream that has a message, and some that no longer do, each once.
-    readable: VecDeque<u16>,
+    pub(super) readable: VecDeque<u16>,
     /// The streams that owe the peer a Taken, each once.
-    reports: VecDeque<u16>,
+    pub(super) reports: VecDeque<u16>,
 }
 
 #[derive(Default)]
-struct Stream {
-    sent: Count,
-    confirmed: Count,
+pub(super) struct Stream {
+    pub(super) sent: Count,
+    pub(super) confirmed: Count,
     /// The messages sent when this end last asked.
-    asked: u64,
+    pub(super) asked: u64,
     /// Each message, behind its length.
-    inbox: BytesMut,
-    received: Count,
-    taken: Count,
-    reported: Count,
+    pub(super) inbox: BytesMut,
+    pub(super) received: Count,
+    pub(super) taken: Count,
+    pub(super) reported: Count,
     /// The messages received when the peer last asked.
-    wanted: u64,
-    in_readable: bool,
-    in_reports: bool,
+    pub(super) wanted: u64,
+    pub(super) in_readable: bool,
+    pub(super) in_reports: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Count {
-    messages: u64,
+pub(super) struct Count {
+    pub(super) messages: u64,
     /// With their headers, so that empty messages too use up the window.
-    bytes: u64,
-}
-
-impl<E> Machine<E> {
-    /// The longest message that can be sent. It is the same at both ends.
-    #[inline]
-    pub fn max_message(&self) -> usize {
-        // The peer reports when half the window is taken, so a blocked sender will hear.
-        let window = self.local.stream_window.min(self.peer.stream_window);
-        self.link.size().min(window as usize / 2) - Frame::HEADER
-    }
-
-    /// Sends `message`, if its stream and the connection both have credit.
-    #[inline]
-    pub fn send(&mut self, stream: u16, message: &[u8]) -> Result<Ticket, Stop> {
-        self.check_open()?;
-        self.check_stream(stream)?;
-        Error::check_len(message.len(), self.max_message())?;
-        let state = self.streams.entry(stream);
-        let sent = state.sent.plus(message.len());
-        let window = self.peer.stream_window.into();
-        if self.link.uses_credits() && sent.bytes - state.confirmed.bytes > window {
-            return Err(Stop::Wait(Topic::Taken(stream)));
-        }
-        if !self.link.write(Frame::Message(stream, message)) {
-            return Err(Stop::Wait(Topic::Room));
-        }
-        let number = std::mem::replace(&mut state.sent, sent).messages;
-        Ok(Ticket { stream, number })
-    }
-
-    /// Succeeds once the peer's application has taken the message, and asks the peer if need be.
-    pub fn confirm(&mut self, Ticket { stream, number }: Ticket) -> Result<(), Stop> {
-        self.check_stream(stream)?;
-        let open = self.check_open();
-        let state = self.streams.entry(stream);
-        if number < state.confirmed.messages {
-            return Ok(());
-        }
-        if self.peer_closed {
-            open?;
-        } else if open.is_ok() && number >= state.asked && state.asked < state.sent.messages {
-            if !self.link.write(Frame::Ask(stream)) {
-                return Err(Stop::Wait(Topic::Room));
-            }
-            state.asked = state.sent.messages;
-        }
-        Err(self.lost_or_wait(Topic::Taken(stream)))
-    }
-
-    /// Takes the next message of `stream`. There is none once the peer has closed.
-    #[inline]
-    pub fn receive(&mut self, stream: u16) -> Result<Option<Bytes>, Stop> {
-        self.check_stream(stream)?;
-        match self.take(stream) {
-            None if !self.peer_closed => Err(self.lost_or_wait(Topic::Message(stream))),
-            message => Ok(message),
-        }
-    }
-
-    /// Takes the next message of any stream. The streams take turns.
-    #[inline]
-    pub fn receive_any(&mut self) -> Result<Option<(u16, Bytes)>, Stop> {
-        while let Some(stream) = self.streams.readable.pop_front() {
-            let message = self.take(stream);
-            let state = self.streams.entry(stream);
-            state.in_readable = !state.inbox.is_empty();
-            if state.in_readable {
-                self.streams.readable.push_back(stream);
-            }
-            if let Some(message) = message {
-                return Ok(Some((stream, message)));
-            }
-        }
-        match self.peer_closed {
-            true => Ok(None),
-            false => Err(self.lost_or_wait(Topic::AnyMessage)),
-        }
-    }
-
-    /// Whether any message waits to be taken.
-    pub fn has_messages(&self) -> bool {
-        self.streams.iter().any(|(_, it)| !it.inbox.is_empty())
-    }
-
-    /// What is known so far of the messages that were sent.
-    pub fn ledger(&self) -> Ledger {
-        let entries = self.streams.iter().map(|(stream, state)| Entry {
-            stream,
-            confirmed: state.confirmed.messages,
-            sent: state.sent.messages,
-        });
-        Ledger(entries.filter(|entry| entry.sent > 0).collect())
-    }
-
-    #[inline]
-    pub(super) fn handle_message(&mut self, stream: u16, message: &[u8]) -> Result<(), Violation> {
-        self.check_peer_stream(stream)?;
-        let state = self.streams.entry(stream);
-        let received = state.received.plus(message.len());
-        let freed = match self.link.uses_credits() {
-            true => state.reported,
-            false => state.taken,
-        };
-        if received.bytes - freed.bytes > self.local.stream_window.into() {
-            return Err(Violation::Window(stream));
-        }
-        if state.inbox.is_empty() {
-            self.topics.extend([Topic::Message(stream), Topic::AnyMessage]);
-        }
-        state.received = received;
-        state.inbox.put_u32(message.len() as u32);
-        state.inbox.extend_from_slice(message);
-        if !std::mem::replace(&mut state.in_readable, true) {
-            self.streams.readable.push_back(stream);
-        }
-        Ok(())
-    }
-
-    pub(super) fn handle_ask(&mut self, stream: u16) -> Result<(), Violation> {
-        self.check_peer_stream(stream)?;
-        let state = self.streams.entry(stream);
-        state.wanted = state.received.messages;
-        self.streams.report(stream);
-        Ok(())
-    }
-
-    pub(super) fn handle_taken(
-        &mut self,
-        stream: u16,
-        messages: u64,
-        bytes: u64,
-    ) -> Result<(), Violation> {
-        self.check_peer_stream(stream)?;
-        let state = self.streams.entry(stream);
-        if !(state.confirmed.messages..=state.sent.messages).contains(&messages)
-            || !(state.confirmed.bytes..=state.sent.bytes).contains(&bytes)
-        {
-            return Err(Violation::Taken(stream));
-        }
-        state.confirmed = Count { messages, bytes };
-        self.topics.push(Topic::Taken(stream));
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn write_stream_reports(&mut self) {
-        while let Some(&stream) = self.streams.reports.front() {
-            let state = self.streams.entry(stream);
-            let Count { messages, bytes } = state.taken;
-            if !self.link.write(Frame::Taken(stream, messages, bytes)) {
-                return;
-            }
-            (state.reported, state.in_reports) = (state.taken, false);
-            self.streams.reports.pop_front();
-        }
-    }
-
-    pub(super) fn report_all_streams(&mut self) {
-        let used: Vec<u16> = self.streams.iter().map(|(stream, _)| stream).collect();
-        used.into_iter().for_each(|it| self.streams.report(it));
-    }
-
-    #[inline]
-    fn take(&mut self, stream: u16) -> Option<Bytes> {
-        let closing = !matches!(self.phase, Phase::Open);
-        let state = self.streams.entry(stream);
-        let len = state.inbox.try_get_u32().ok()? as usize;
-        let message = state.inbox.split_to(len).freeze();
-        state.taken = state.taken.plus(len);
-        let half = u64::from(self.local.stream_window / 2);
-        if state.taken.messages <= state.wanted
-            || self.link.uses_credits() && state.taken.bytes - state.reported.bytes >= half
-            || closing
-        {
-            self.streams.report(stream);
-        }
-        Some(message)
-    }
-
-    #[inline]
-    fn check_stream(&self, stream: u16) -> Result<(), Error> {
-        Error::check_stream(stream, self.local.streams.min(self.peer.streams))
-    }
-
-    #[inline]
-    fn check_peer_stream(&self, stream: u16) -> Result<(), Violation> {
-        self.check_stream(stream).map_err(|_| Violation::Stream(stream.into()))
-    }
+    pub(super) bytes: u64,
 }
 
 impl Streams {
@@ -247,7 +58,7 @@ impl Streams {
     }
 
     #[inline]
-    fn entry(&mut self, stream: u16) -> &mut Stream {
+    pub(super) fn entry(&mut self, stream: u16) -> &mut Stream {
         let index = usize::from(stream);
         if index >= self.all.len() {
             self.all.resize_with(index + 1, || None);
@@ -255,13 +66,13 @@ impl Streams {
         self.all[index].get_or_insert_default()
     }
 
-    fn iter(&self) -> impl Iterator<Item = (u16, &Stream)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u16, &Stream)> {
         let numbered = (0..=u16::MAX).zip(&self.all);
         numbered.filter_map(|(stream, state)| Some((stream, state.as_deref()?)))
     }
 
     /// Notes that a Taken is owed, if it would say anything new.
-    fn report(&mut self, stream: u16) {
+    pub(super) fn report(&mut self, stream: u16) {
         let state = self.entry(stream);
         if state.taken.messages > state.reported.messages
             && !std::mem::replace(&mut state.in_reports, true)
@@ -273,7 +84,7 @@ impl Streams {
 
 impl Count {
     #[inline]
-    fn plus(self, len: usize) -> Self {
+    pub(super) fn plus(self, len: usize) -> Self {
         Self { messages: self.messages + 1, bytes: self.bytes + (Frame::HEADER + len) as u64 }
     }
 }

@@ -11,15 +11,12 @@ use std::{
 use super::{
     driver::{Caller, Core, Source, Stay, Urgency},
     poller::{Interest, Poller},
-    pool::Pool,
     sleeper::Waiter,
     task::Task,
-    worker::{Assignment, processors},
 };
 use crate::{
     activity::Activity,
     clock::Clock,
-    fork::PerProcess,
     signal::{Signal, WaiterId},
 };
 
@@ -47,26 +44,7 @@ pub struct EventLoop {
     id: WaiterId,
 }
 
-/// Queues beyond this many, or beyond one for each processor, share their shards.
-const MIN_SHARDS: usize = 8;
-
 impl Shard {
-    /// The least busy of the few shards that this process has worker threads for. A tokio runtime with one
-    /// thread is given the same shard each time.
-    pub fn shared() -> io::Result<Self> {
-        static SHARDS: PerProcess<Pool<Core>> = PerProcess::new();
-        let make = || {
-            let source = Source::kernel()?;
-            let worker = source.poller().map(Assignment::new).transpose()?;
-            Ok(Core::new(source, worker))
-        };
-        let take = || SHARDS.get().take(processors().max(MIN_SHARDS), make).map(Self);
-        #[cfg(feature = "tokio")]
-        return super::tokio::own_shard_or(take);
-        #[cfg(not(feature = "tokio"))]
-        take()
-    }
-
     /// A new shard with no thread. Nothing moves unless the application polls or waits, and the
     /// application must [`abandon`](Self::abandon) it in the end.
     pub fn without_worker() -> io::Result<Self> {

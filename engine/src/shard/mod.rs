@@ -9,6 +9,7 @@ mod poller;
 mod pool;
 mod runtime;
 mod schedule;
+mod shared;
 mod sleeper;
 mod task;
 #[cfg(feature = "tokio")]

@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 mod host;
+mod link;
 mod network;
 mod ports;
+mod running;
 mod runtime;
 mod socket;
 mod world;

@@ -1,7 +1,6 @@
 //! What stands in for TCP.
 
 use std::{
-    collections::VecDeque,
     io::{self, ErrorKind, IoSlice, Read, Write},
     net::SocketAddr,
     num::NonZeroUsize,
@@ -10,41 +9,18 @@ use std::{
 };
 
 use fastrand::Rng;
-use iwarp::{Direction, Flow, sim::Transport};
+use iwarp::{Direction, sim::Transport};
 
-use crate::world::{State, World};
+use crate::{
+    link::{Link, Pipe},
+    world::{State, World},
+};
 
 /// One host's end of a [`Link`].
 pub(crate) struct Socket {
     world: Arc<World>,
     link: usize,
     side: usize,
-}
-
-/// One connection.
-pub(crate) struct Link {
-    /// By the side that writes.
-    pipes: [Pipe; 2],
-    addresses: [SocketAddr; 2],
-    /// As side 0 sees it.
-    flow: Option<Flow>,
-}
-
-/// One direction of a connection.
-#[derive(Default)]
-struct Pipe {
-    /// Each write, with the time at which it arrives.
-    flights: VecDeque<(Duration, VecDeque<u8>)>,
-    unread: usize,
-    /// When the reader meets the end, and the error unless that is a FIN.
-    end: Option<(Duration, Option<ErrorKind>)>,
-    /// Nothing more gets through.
-    dead: bool,
-    /// When the writer learns of that.
-    refused: Option<(Duration, ErrorKind)>,
-    /// The bytes that pass before each kind of fault.
-    until_flip: usize,
-    until_cut: usize,
 }
 
 /// How long TCP bears silence: the default of `Config::peer_timeout`.

@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Network, socket::Link};
+use crate::{Network, link::Link};
 
 pub(crate) struct World {
     pub(crate) epoch: Instant,

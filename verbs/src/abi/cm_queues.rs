@@ -15,10 +15,10 @@ use super::{
     objects::{CmId, CompChannel, Pd, Srq},
     queue_pair, receive_queue,
 };
-use crate::device::queue_pair::Reach;
 use crate::device::{
     attributes::{PORT, ensure, support},
     completion_queue::Overrun,
+    queue_pair::Reach,
 };
 
 /// Gives `id` a queue pair that receives can be posted to, and whatever `wanted` leaves out.

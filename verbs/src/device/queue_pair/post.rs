@@ -16,11 +16,13 @@ use super::{
     request::{Action, Payload, Request, pack_immediate},
     state::State,
 };
-use crate::device::{
-    attributes::{ensure, support},
-    buffer::Buffer,
+use crate::{
+    device::{
+        attributes::{ensure, support},
+        buffer::Buffer,
+    },
+    infiniband::sender::Sender,
 };
-use crate::infiniband::sender::Sender;
 
 /// The lock on a queue pair, for one list of work requests. They are sent as it is dropped.
 pub(crate) struct Poster<'a> {

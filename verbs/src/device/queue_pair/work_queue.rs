@@ -17,11 +17,13 @@ use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
 
 use super::request::unpack_immediate;
-use crate::device::{
-    buffer::Buffer,
-    completion_queue::{Added, Completion},
+use crate::{
+    device::{
+        buffer::Buffer,
+        completion_queue::{Added, Completion},
+    },
+    infiniband::wire::Control,
 };
-use crate::infiniband::wire::Control;
 
 /// As on a card, a slot is free again only once its completion, or a later one, has been polled.
 pub(super) struct WorkQueue {
