@@ -38,6 +38,11 @@ impl Settings {
         SETTINGS.as_ref().map_err(|&errno| errno)
     }
 
+    /// The address of queue pairs that connect by number. A wildcard GID can only mean the same host.
+    pub(crate) fn own_address(&self) -> IpAddr {
+        if self.address.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { self.address }
+    }
+
     /// The settings of a connection or a listener.
     pub(crate) fn config(&self) -> Config {
         static TAP: PerProcess<OnceLock<Option<Tap>>> = PerProcess::new();

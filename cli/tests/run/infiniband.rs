@@ -5,6 +5,7 @@ use crate::host::Host;
 const ROCE: &[&str] = &["--device-type roce"];
 const BOTH_FAMILIES: &[&str] = &["--device-type roce", "--device-type roce --address ::1"];
 const BOTH_TYPES: &[&str] = &["--device-type roce", "--device-type iwarp"];
+const WILDCARD_TOO: &[&str] = &[BOTH_TYPES[0], BOTH_TYPES[1], "--address 0.0.0.0"];
 
 /// Runs a case with each of `options`. It must explain itself with each of `lines`, or else be silent.
 fn run(file: &str, case: &str, options: &[&str], lines: &[&str]) {
@@ -39,8 +40,10 @@ cases! {
         a_stranger_costs_a_datagram_queue_pair_nothing: "version 2", "the receive has 48";
         datagram_requests_are_checked;
     }
-    infiniband with BOTH_TYPES {
+    infiniband with WILDCARD_TOO {
         completed_work_has_landed;
+    }
+    infiniband with BOTH_TYPES {
         posts_wait_for_the_peer_to_reach_rtr;
         a_queue_pair_connects_to_itself;
         a_queue_pair_is_reset_and_used_again;

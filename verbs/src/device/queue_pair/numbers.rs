@@ -69,7 +69,7 @@ impl Block {
         let (settings, on_request) = (Settings::get()?, Arc::new(Signal::default()));
         let shard = shard.map_or_else(Shard::shared, Ok).map_err(|_| Errno::EMFILE)?;
         let (address, config) =
-            (SocketAddr::new(settings.address, 0), listening(settings.config()));
+            (SocketAddr::new(settings.own_address(), 0), listening(settings.config()));
         let listener =
             Listener::bind(&shard, address, &config, on_request.clone()).map_err(|why| {
                 say(format_args!("a queue pair needs a port at the device's address: {why}"));

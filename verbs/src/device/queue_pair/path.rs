@@ -32,11 +32,11 @@ impl Link {
     pub(super) fn follow_path(&mut self, cx: &mut Cx<'_>) -> Result<()> {
         let path = self.attributes;
         let settings = Settings::get()?;
-        let this = Endpoint { address: settings.address, number: self.setup.number };
+        let this = Endpoint { address: settings.own_address(), number: self.setup.number };
         // Programs for InfiniBand send a LID and no GID, which works within one host.
-        let gid = Ipv6Addr::from(path.ah_attr.grh.dgid.octets());
+        let gid = Ipv6Addr::from(path.ah_attr.grh.dgid.octets()).to_canonical();
         let is_named = path.ah_attr.is_global != 0 && !gid.is_unspecified();
-        let address = if is_named { gid.to_canonical() } else { this.address };
+        let address = if is_named { gid } else { this.address };
         let peer = Endpoint { address, number: path.dest_qp_num & 0xff_ffff };
 
         let mut promises = Promises::new(&mut self.tcp).ok_or(Errno::EINVAL)?;
@@ -123,7 +123,7 @@ impl Link {
     /// A TCP socket that is connected to its own address reads what it writes. So a stream that has
     /// answered a Request on one is its own peer, once its Reply is out of the way.
     fn connect_to_itself(&mut self, settings: &Settings, cx: &mut Cx<'_>) -> io::Result<()> {
-        let (socket, config) = (bind(settings.address)?, settings.config());
+        let (socket, config) = (bind(settings.own_address())?, settings.config());
         socket.connect(&socket.local_addr()?)?;
         let (mut socket, hello) = (TcpStream::from(socket), self.hello(self.setup.number));
         let asked = mpa::Settings { rtr: RtrSet::empty(), ..self.tcp.stream().config().mpa };
