@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use iwarp_engine::{self as engine, Locked, Origin, Queues, Shard, Step};
+use iwarp_engine::{self as engine, Locked, Origin, Queues, Shard, Step, Transmit};
 use iwarp_rdmap::{self as rdmap, AfterReply, mpa::policy::Peer};
 use iwarp_verbs_sys::*;
 use nix::{Result, errno::Errno};
@@ -109,7 +109,13 @@ impl QueuePair {
         link.apply_attributes(mask);
         match next {
             State::Reset => self.reset(&mut link)?,
-            State::Error => link.change(Link::abandon),
+            State::Error if link.promises.is_some() => link.change(Link::abandon),
+            // On iWARP this is the abortive close, of which the peer is told.
+            State::Error => link.change(|link, cx| {
+                link.state = State::Error;
+                link.tcp.stream_mut().abort();
+                link.tcp.transmit(Transmit::Everything, &mut cx.io);
+            }),
             _ => link.state = next,
         }
         if mask & PATH != 0 {
