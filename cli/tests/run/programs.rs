@@ -146,9 +146,11 @@ fn perftest_measures_latency() {
 #[test]
 #[ignore = "needs root and perftest"]
 fn perftest_sleeps_on_events() {
-    for program in ["ib_send_lat", "ib_read_lat", "ib_send_bw", "ib_read_bw"] {
+    for program in ["ib_send_lat", "ib_read_lat", "ib_read_bw"] {
         perftest(&format!("{program} -e -s 4096"), 4096);
     }
+    // On iWARP it may sleep while it waits for credits, which come as Writes and raise no event.
+    perftest("--device-type roce ib_send_bw -e -s 4096", 4096);
 }
 
 fn perftest(command: &str, size: u64) {

@@ -109,7 +109,9 @@ impl QueuePair {
         link.apply_attributes(mask);
         match next {
             State::Reset => self.reset(&mut link)?,
-            State::Error if link.promises.is_some() => link.change(Link::abandon),
+            State::Error if link.state == State::Error || link.promises.is_some() => {
+                link.change(Link::abandon);
+            }
             // On iWARP this is the abortive close, of which the peer is told.
             State::Error => link.change(|link, cx| {
                 link.state = State::Error;
