@@ -57,7 +57,7 @@ fn mooncake(launcher: &str, protocol: &str, size: usize, time: Duration) -> Resu
     let output = Command::new("timeout")
         .arg("60")
         .args(launcher.split(' '))
-        .args(["python3", concat!(env!("CARGO_MANIFEST_DIR"), "/mooncake.py"), protocol])
+        .args(["python3", concat!(env!("CARGO_MANIFEST_DIR"), "/mooncake_writes.py"), protocol])
         .args([size.to_string(), time.as_secs_f64().to_string()])
         // Its TCP transport otherwise connects anew for each transfer.
         .env("MC_TCP_ENABLE_CONNECTION_POOL", "1")

@@ -1,6 +1,6 @@
 """Prints the bytes a second that Mooncake's transfer engine writes to another on this host.
 
-usage: mooncake.py rdma|tcp SIZE SECONDS
+usage: mooncake_writes.py rdma|tcp SIZE SECONDS
 """
 
 import ctypes
