@@ -43,7 +43,7 @@ cases! {
         states_and_arguments_are_checked;
         a_full_queue_refuses;
         a_completion_queue_overruns: "overran";
-        a_bad_lkey_fails_in_its_turn: "Send of 8 bytes", "local catastrophic error";
+        a_bad_lkey_fails_in_its_turn: "Send of 8 bytes";
         a_write_beyond_its_region: "covers only", "refused a Write";
         a_read_without_the_right: "lacks IBV_ACCESS_REMOTE_READ", "refused a Read of 8 bytes";
         a_shared_region_cannot_be_invalidated: "not for this queue pair alone", "refused a Send";

@@ -10,7 +10,11 @@ use std::{
 };
 
 use iwarp_engine::{self as engine, Error, Events, Queue, Request, Status, TcpLink, Transmit};
-use iwarp_rdmap::{self as rdmap, Kind, Refusal, Work, mpa::Frame};
+use iwarp_rdmap::{
+    self as rdmap, Kind, Refusal, Work,
+    mpa::Frame,
+    wire::{Terminate, TerminateCode},
+};
 use iwarp_verbs_sys::*;
 
 use super::{
@@ -323,6 +327,11 @@ impl Link {
         let stream = self.tcp.stream_mut();
         let terminated = matches!(stream.error(), Some(rdmap::Error::Terminated(_)));
         let oldest = stream.unfinished_sends().next().map(|it| it.operation.kind());
+        // Some programs end by moving their queue pair to the error state, which finds no fault here.
+        let unprovoked = Terminate::new(TerminateCode::new(0, 0, 0));
+        if oldest.is_none() && stream.error() == Some(&rdmap::Error::Terminated(unprovoked)) {
+            return self.setup.async_events.raise(IBV_EVENT_QP_FATAL);
+        }
         // How a close ends is no news unless work is lost.
         if (self.state != State::Error || terminated || oldest.is_some())
             && let Some(failure) = Failure::of(&mut self.tcp, &self.setup.domain, oldest)
