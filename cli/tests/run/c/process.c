@@ -17,11 +17,13 @@ CASE(a_rejection_carries_data) {
 CASE(a_close_flushes_in_silence) {
 	connect_ends();
 	CHECK(!receive(&a, 1, part(&a, 0, 8)) && !receive(&b, 2, part(&b, 0, SIZE)) && !receive(&b, 3, part(&b, 0, 8)));
-	CHECK(!send_bytes(&a, 4, SIZE) && !rdma_disconnect(a.id) && !send_bytes(&a, 5, 8));
+	CHECK(!send_bytes(&a, 4, SIZE) && !rdma_disconnect(a.id));
 	expect_disconnection();
 	expect(&a, 4, IBV_WC_SUCCESS);
-	expect(&a, 5, IBV_WC_WR_FLUSH_ERR);
 	expect(&a, 1, IBV_WC_WR_FLUSH_ERR);
+	/* Only now, since the two queues flush in no fixed order. */
+	CHECK(!send_bytes(&a, 5, 8));
+	expect(&a, 5, IBV_WC_WR_FLUSH_ERR);
 	CHECK(expect(&b, 2, IBV_WC_SUCCESS).byte_len == SIZE);
 	expect(&b, 3, IBV_WC_WR_FLUSH_ERR);
 	CHECK(!receive(&b, 6, part(&b, 0, 8)) && !rdma_disconnect(b.id) && !is_readable(b.id->verbs->async_fd));
